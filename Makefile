@@ -1,0 +1,65 @@
+# Every target sets up what it needs in .venv. The machine needs only Python, make and g++.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+SOURCES := setup.py pyproject.toml $(shell find src include -type f) \
+	$(shell find allocator -name '*.pyx' -o -name '*.pxd' -o -name '*.hpp')
+NATIVE := $(shell find allocator bench examples include src tests -name build -prune -o \
+	\( -name '*.[ch]' -o -name '*.[ch]pp' \) -print)
+CYTHON := $(shell find allocator examples -name '*.pyx' -o -name '*.pxd')
+
+.PHONY: demo build test test-full lint format bench clean
+
+demo: build
+	$(BIN)/allocator compare --repeat 3 examples/option_prices.py
+
+build: $(VENV)/.built
+
+test: build $(VENV)/.tools
+	$(BIN)/pytest --numprocesses 2
+
+test-full: test
+	$(BIN)/pytest -m full --timeout 3600
+
+# The compiler's warnings are errors here, and in the native tests' build.
+lint: export ALLOCATOR_WERROR = 1
+lint: build $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(CYTHON)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest allocator --mypy-config-file pyproject.toml
+	$(BIN)/python setup.py --quiet build_ext --build-lib build/lint --build-temp build/lint
+
+format: $(VENV)/.tools
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+# PEERS is a folder with the other allocators' libraries; see docs/benchmarks.md.
+bench: build $(VENV)/.tools
+	$(BIN)/pytest bench --timeout 0 $(if $(PEERS),--peers $(PEERS))
+	$(BIN)/python bench/footprint.py
+	$(BIN)/python bench/replay.py bench/traces
+	$(BIN)/python bench/programs.py $(if $(PEERS),--peers $(PEERS))
+
+clean:
+	rm -rf build *.egg-info $(VENV)/.built
+	find allocator -name '*.so' -delete
+
+$(VENV)/.base: requirements.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --constraint requirements.txt Cython numpy setuptools
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.base
+	$(PIP) --requirement requirements.txt
+	touch $@
+
+$(VENV)/.built: $(VENV)/.base $(SOURCES)
+	$(PIP) --no-build-isolation --no-deps --editable .
+	touch $@

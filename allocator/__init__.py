@@ -1,0 +1,37 @@
+"""One memory layer for a whole machine-learning process. Importing it imports no framework."""
+
+from allocator import hooks
+from allocator._arena import Arena, default_arena, library_version
+from allocator._buffer import Buffer, from_dlpack
+from allocator._device import Device, device_for
+from allocator._errors import DeviceUnavailableError, MisuseError, OutOfMemoryError
+from allocator._memory_type import MemoryType
+from allocator._paths import get_cmake_dir, get_include, get_library_dir
+from allocator._stats import Stats, Usage
+from allocator.hooks import install, is_out_of_memory, uninstall, using
+
+__version__: str = library_version()
+del library_version
+
+__all__ = [
+    "Arena",
+    "Buffer",
+    "Device",
+    "DeviceUnavailableError",
+    "MemoryType",
+    "MisuseError",
+    "OutOfMemoryError",
+    "Stats",
+    "Usage",
+    "default_arena",
+    "device_for",
+    "from_dlpack",
+    "get_cmake_dir",
+    "get_include",
+    "get_library_dir",
+    "hooks",
+    "install",
+    "is_out_of_memory",
+    "uninstall",
+    "using",
+]

@@ -1,0 +1,181 @@
+"""The core's arenas."""
+
+import operator
+
+cimport cython
+from libc.math cimport INFINITY, isinf
+from libc.stdint cimport uint64_t, uintptr_t
+
+from allocator cimport capi
+from allocator._buffer cimport allocate_buffer
+from allocator._device cimport Device, as_device
+from allocator._private cimport allocator_private_client_usage, client_numbers
+from allocator.capi cimport allocator_arena_options, allocator_stream, check
+
+from allocator._device import describe
+from allocator._sizes import parse_size
+from allocator._stats import Stats, Usage
+
+cdef dict default_arenas = {}
+
+
+@cython.final
+cdef class Arena:
+    """Serves one device's memory to any thread, and holds little more than is live.
+
+    `limit` bounds `stats().reserved_bytes`. Idle memory goes back to the system within `idle_delay`
+    seconds, or with None only at `trim()`. Turn `huge_pages` off for large blocks that are only
+    sparsely written. With `debug`, overruns, writes after free and leaks are reported.
+    """
+
+    def __init__(self, device="cpu", limit=None, debug=False, *, idle_delay=5.0, huge_pages=True):
+        if self.arena != NULL:
+            raise TypeError("the arena has been made already")
+        self.device = as_device(device)
+        cdef allocator_arena_options options = allocator_arena_options(
+            struct_size=sizeof(allocator_arena_options), limit=to_limit(limit, self.device),
+            idle_delay=to_delay(idle_delay), huge_pages=bool(huge_pages), debug=bool(debug))
+        check(capi.allocator_arena_create(self.device.value, &options, &self.arena))
+
+    def __dealloc__(self):
+        capi.allocator_arena_release(self.arena)
+
+    def allocate(self, size, alignment=64, stream=None, *, zeroed=False):
+        """A buffer of `size` bytes, at a multiple of `alignment`: a power of two up to 2 MiB."""
+        return allocate_buffer(
+            self.arena, to_bytes(size, self.device), to_alignment(alignment), to_stream(stream),
+            zeroed)
+
+    def stats(self):
+        cdef capi.allocator_stats stats
+        stats.struct_size = sizeof(stats)
+        check(capi.allocator_arena_stats(self.arena, &stats))
+        cdef dict counters = stats
+        del counters["struct_size"]
+        frameworks = {
+            name: Usage(**allocator_private_client_usage(self.arena, client))
+            for name, client in client_numbers().items()
+        }
+        return Stats(**counters, limit_bytes=self.limit, frameworks=frameworks)
+
+    def reset_peaks(self):
+        """Lowers both peaks to the present values."""
+        capi.allocator_arena_reset_peaks(self.arena)
+
+    def trim(self):
+        """Gives all idle memory back to the system, and returns how many bytes that was."""
+        cdef uint64_t released
+        with nogil:
+            released = capi.allocator_arena_trim(self.arena)
+        return released
+
+    def check(self, *, leaks=False):
+        """Raises MisuseError, naming each fault since the last check; with `leaks`, live blocks too.
+
+        A debug arena first inspects all its blocks. Others know only of bad frees.
+        """
+        check(capi.allocator_arena_check(self.arena, bool(leaks)))
+
+    @property
+    def limit(self):
+        """Bytes, or None. Lowering it below what live blocks take raises OutOfMemoryError."""
+        limit = self.options().limit
+        return None if limit == capi.ALLOCATOR_NO_LIMIT else limit
+
+    @limit.setter
+    def limit(self, limit):
+        check(capi.allocator_arena_set_limit(self.arena, to_limit(limit, self.device)))
+
+    @property
+    def idle_delay(self):
+        seconds = self.options().idle_delay
+        return None if isinf(seconds) else seconds
+
+    @idle_delay.setter
+    def idle_delay(self, seconds):
+        check(capi.allocator_arena_set_idle_delay(self.arena, to_delay(seconds)))
+
+    @property
+    def huge_pages(self):
+        return bool(self.options().huge_pages)
+
+    @huge_pages.setter
+    def huge_pages(self, enabled):
+        check(capi.allocator_arena_set_huge_pages(self.arena, bool(enabled)))
+
+    @property
+    def debug(self):
+        return bool(self.options().debug)
+
+    @property
+    def handle(self):
+        """The address of the C ABI's `allocator_arena`, valid while this object lives."""
+        return <uintptr_t>self.arena
+
+    def __repr__(self):
+        return f"<Arena on {self.device}: {repr(self.stats()).partition(': ')[2]}"
+
+    cdef allocator_arena_options options(self) except *:
+        cdef allocator_arena_options options
+        options.struct_size = sizeof(options)
+        check(capi.allocator_arena_get_options(self.arena, &options))
+        return options
+
+
+def default_arena(device="cpu"):
+    """The process's own arena for `device`, which the hooks and C callers share."""
+    cdef Device place = as_device(device)
+    cdef Arena arena = default_arenas.get(place)
+    if arena is not None:
+        return arena
+    arena = Arena.__new__(Arena)
+    arena.device = place
+    check(capi.allocator_arena_default(place.value, &arena.arena))
+    return default_arenas.setdefault(place, arena)
+
+
+def library_version():
+    return capi.allocator_version().decode()
+
+
+cdef Py_ssize_t to_bytes(size, Device device) except -1:
+    if type(size) is int and 0 <= size < 1 << 62:
+        return size
+    return parse_text_or_number(size, device)
+
+
+# Apart, because Cython would build the closure on every call of the function above.
+cdef object parse_text_or_number(size, Device device):
+    return parse_size(size, lambda: describe(device)["memory_bytes"])
+
+
+cdef uint64_t to_limit(limit, Device device) except? 0:
+    return capi.ALLOCATOR_NO_LIMIT if limit is None else <uint64_t>to_bytes(limit, device)
+
+
+cdef double to_delay(seconds) except? -1:
+    if seconds is None:
+        return INFINITY
+    if isinstance(seconds, (str, bool)):
+        raise TypeError(f"the idle delay is a number of seconds or None, not {seconds!r}")
+    return seconds
+
+
+cdef size_t to_alignment(alignment) except 0:
+    if type(alignment) is not int:
+        try:
+            alignment = parse_text_or_number(alignment, Device())
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"bad alignment: {error}") from None
+    if not 0 < alignment <= capi.ALLOCATOR_MAX_ALIGNMENT:
+        raise ValueError(f"alignment must be a power of two up to 2 MiB, not {alignment}")
+    return alignment
+
+
+cdef allocator_stream to_stream(stream) except? NULL:
+    if stream is None:
+        return capi.ALLOCATOR_STREAM_DEFAULT
+    try:
+        return <allocator_stream><uintptr_t>operator.index(stream)
+    except (TypeError, OverflowError):
+        raise TypeError(f"a stream is None or its handle, not {stream!r:.60}") from None

@@ -1,0 +1,12 @@
+cimport cython
+
+from allocator.capi cimport allocator_device
+
+
+@cython.final
+cdef class Device:
+    cdef allocator_device value
+
+
+cdef Device wrap_device(allocator_device value)
+cdef Device as_device(device)

@@ -1,0 +1,96 @@
+"""Places where memory lives. The table behind them is the core's."""
+
+import operator
+
+cimport cython
+
+from allocator cimport capi
+from allocator.capi cimport allocator_device, check
+
+
+@cython.final
+cdef class Device:
+    """A kind of memory and an index: `cpu`, `cuda:N`, `cuda_pinned:N`, `rocm:N`, `rocm_pinned:N`.
+
+    Immutable and hashable. Naming a device does not need the hardware.
+    """
+
+    def __cinit__(self, name="cpu"):
+        if isinstance(name, Device):
+            self.value = (<Device>name).value
+        else:
+            check(capi.allocator_device_parse(c_string(name, "device"), &self.value))
+
+    @property
+    def kind(self):
+        return str(self).partition(":")[0]
+
+    @property
+    def index(self):
+        return capi.ALLOCATOR_DEVICE_INDEX(self.value)
+
+    def __str__(self):
+        cdef char[capi.ALLOCATOR_DEVICE_NAME_SIZE] name
+        check(capi.allocator_device_name(self.value, name))
+        return name.decode()
+
+    def __repr__(self):
+        return f"Device({str(self)!r})"
+
+    def __eq__(self, other):
+        if not isinstance(other, Device):
+            return NotImplemented
+        return self.value == (<Device>other).value
+
+    def __hash__(self):
+        return self.value
+
+    def __reduce__(self):
+        return Device, (str(self),)
+
+
+def device_for(provider, memory_type=0, index=0):
+    """Where `provider`, running on GPU `index`, keeps memory of a `MemoryType`."""
+    cdef allocator_device value
+    check(capi.allocator_device_for(
+        c_string(provider, "provider"), c_int(memory_type, "memory type"),
+        c_int(index, "device index"), &value))
+    return wrap_device(value)
+
+
+def describe(device):
+    """What an arena would find there; raises DeviceUnavailableError if none can serve it."""
+    cdef capi.allocator_device_info info
+    info.struct_size = sizeof(info)
+    check(capi.allocator_device_describe(as_device(device).value, &info))
+    return {
+        "memory_bytes": info.memory_bytes,
+        "huge_pages": bool(info.huge_pages),
+        "page_moves": bool(info.page_moves),
+    }
+
+
+cdef Device wrap_device(allocator_device value):
+    cdef Device device = Device()
+    device.value = value
+    return device
+
+
+cdef Device as_device(device):
+    return device if isinstance(device, Device) else Device(device)
+
+
+cdef bytes c_string(name, str what):
+    if not isinstance(name, str):
+        raise TypeError(f"a {what} is named by a string such as 'cpu', not {type(name).__name__}")
+    # Escaped, so that a null cannot cut the name short.
+    return name.encode("unicode_escape")
+
+
+cdef int c_int(number, str what) except? -1:
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise TypeError(f"a {what} is an integer, not {number!r:.60}") from None
+    except OverflowError:
+        raise ValueError(f"the {what} is out of range") from None

@@ -1,0 +1,19 @@
+"""The errors that Python has no class for. Bad arguments raise ValueError or TypeError."""
+
+
+class OutOfMemoryError(MemoryError):
+    """A request does not fit within the arena's limit, or the system refused it."""
+
+    __module__ = "allocator"
+
+
+class DeviceUnavailableError(RuntimeError):
+    """No arena can serve the device; the message gives the reason."""
+
+    __module__ = "allocator"
+
+
+class MisuseError(RuntimeError):
+    """`Arena.check` found an overrun, a write after free, a bad free or a leak."""
+
+    __module__ = "allocator"

@@ -1,0 +1,18 @@
+from allocator.capi cimport allocator_arena, allocator_device, allocator_stream
+
+
+cdef extern from "_owner.hpp" nogil:
+    cdef cppclass Owner:
+        Owner()
+        Owner(const Owner&)
+        void reset()
+
+    Owner own_block(allocator_arena* arena, void* block, allocator_stream stream) except +
+    Owner own_tensor[T](T* tensor) except +
+
+
+cdef cppclass Memory:
+    Owner owner
+    char* data
+    allocator_device device
+    bint readonly

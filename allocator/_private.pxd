@@ -1,0 +1,30 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+from allocator.capi cimport allocator_arena, allocator_status
+
+
+cdef extern from "hooks/hooks.h" nogil:
+    ctypedef struct allocator_private_usage:
+        uint64_t live_bytes
+        uint64_t allocated_bytes
+        uint64_t allocations
+
+    const char* allocator_private_client_name(uint32_t client)
+    allocator_private_usage allocator_private_client_usage(allocator_arena* arena, uint32_t client)
+    allocator_status allocator_private_route(uint32_t clients)
+    void allocator_private_route_thread(allocator_arena* arena, uint32_t clients)
+    bint allocator_private_is_routed(uint32_t client)
+    allocator_status allocator_private_attach_numpy(void* previous, void** handler)
+    void allocator_private_name_numpy_handler(bint ours)
+    size_t allocator_private_numpy_refusal(bint forget)
+    allocator_status allocator_private_attach_torch(const char* path)
+
+
+cdef inline dict client_numbers():
+    """The number by which the core knows each framework."""
+    cdef uint32_t client = 1
+    numbers = {}
+    while allocator_private_client_name(client) != NULL:
+        numbers[allocator_private_client_name(client).decode()] = client
+        client += 1
+    return numbers

@@ -1,0 +1,68 @@
+"""What `allocator run` tells the interpreter that it starts, and what that then does."""
+
+import atexit
+import os
+import sys
+from typing import NamedTuple
+
+from allocator import hooks
+from allocator._arena import default_arena
+from allocator._sizes import format_size
+
+PREFIX = "ALLOCATOR_RUN_"
+
+
+class Settings(NamedTuple):
+    frameworks: str | None
+    limit: str | None
+    idle_delay: float | None
+    huge_pages: bool
+
+    def install(self) -> None:
+        names = None if self.frameworks is None else self.frameworks.replace(",", " ").split()
+        hooks.install(
+            names, limit=self.limit, idle_delay=self.idle_delay, huge_pages=self.huge_pages
+        )
+
+    def to_environment(self) -> dict[str, str]:
+        values = self._asdict() | {"python": sys.prefix + " " + sys.version}
+        return {PREFIX + k.upper(): str(v) for k, v in values.items() if v is not None}
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        frameworks, limit, delay, huge = (os.environ.get(PREFIX + f.upper()) for f in cls._fields)
+        return cls(frameworks, limit, None if delay is None else float(delay), huge != "False")
+
+
+def ask_for_report(style: str) -> dict[str, str]:
+    """The environment that makes the next interpreter, but not its workers, report at exit."""
+    return {PREFIX + "REPORT": style}
+
+
+def start() -> None:
+    Settings.from_environment().install()
+    if style := os.environ.pop(PREFIX + "REPORT", None):
+        atexit.register(_report, style, os.getpid())
+
+
+def _report(style: str, process: int) -> None:
+    if os.getpid() != process:
+        return
+    stats, status = default_arena().stats(), hooks.status()
+    if style == "json":
+        import json
+
+        states = {name: hook.state for name, hook in status.items()}
+        print(json.dumps({"stats": stats.as_dict(), "hooks": states}), file=sys.__stderr__)
+        return
+    lines = [
+        f"peak live {format_size(stats.peak_live_bytes)}, "
+        f"peak reserved {format_size(stats.peak_reserved_bytes)}, "
+        f"{stats.allocations:,} allocations, {stats.failures:,} failures"
+    ]
+    for name, hook in status.items():
+        usage = stats.frameworks[name]
+        used = f"{format_size(usage.allocated_bytes)} in {usage.allocations:,} allocations"
+        words = {"hooked": used, "waiting": "not imported", "off": "not hooked"}
+        lines.append(f"  {name:12} {words.get(hook.state, f'left alone: {hook.reason}')}")
+    print("allocator:", "\n".join(lines), file=sys.__stderr__)

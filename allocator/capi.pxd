@@ -1,0 +1,131 @@
+# The C ABI, for `from allocator.capi cimport ...`. allocator/allocator.h states the contracts.
+# Build with allocator.get_include(), and link to `allocator` in allocator.get_library_dir().
+
+from libc.stdint cimport int32_t, uint32_t, uint64_t
+
+
+cdef extern from "allocator/allocator.h" nogil:
+    const char* allocator_version()
+
+    ctypedef enum allocator_status:
+        ALLOCATOR_OK
+        ALLOCATOR_INVALID_ARGUMENT
+        ALLOCATOR_OUT_OF_MEMORY
+        ALLOCATOR_DEVICE_UNAVAILABLE
+        ALLOCATOR_MISUSE
+        ALLOCATOR_INTERNAL_ERROR
+
+    const char* allocator_last_error()
+
+    ctypedef enum allocator_device_kind:
+        ALLOCATOR_KIND_CPU
+        ALLOCATOR_KIND_CUDA
+        ALLOCATOR_KIND_CUDA_PINNED
+        ALLOCATOR_KIND_ROCM
+        ALLOCATOR_KIND_ROCM_PINNED
+
+    ctypedef enum allocator_memory_type:
+        ALLOCATOR_MEMORY_CPU_INPUT
+        ALLOCATOR_MEMORY_CPU_OUTPUT
+        ALLOCATOR_MEMORY_DEFAULT
+
+    ctypedef uint32_t allocator_device
+    const allocator_device ALLOCATOR_CPU
+    allocator_device ALLOCATOR_DEVICE(allocator_device_kind kind, int index)
+    allocator_device_kind ALLOCATOR_DEVICE_KIND(allocator_device device)
+    int ALLOCATOR_DEVICE_INDEX(allocator_device device)
+
+    enum:
+        ALLOCATOR_DEVICE_NAME_SIZE
+        ALLOCATOR_MIN_ALIGNMENT
+        ALLOCATOR_MAX_ALIGNMENT
+
+    ctypedef struct allocator_device_info:
+        size_t struct_size
+        uint64_t memory_bytes
+        int32_t huge_pages
+        int32_t page_moves
+
+    allocator_status allocator_device_parse(const char* name, allocator_device* device)
+    allocator_status allocator_device_name(allocator_device device, char* name)
+    allocator_status allocator_device_for(
+        const char* provider, int memory_type, int index, allocator_device* device)
+    allocator_status allocator_device_to_dlpack(allocator_device device, int32_t* type, int32_t* id)
+    allocator_status allocator_device_from_dlpack(
+        int32_t type, int32_t id, allocator_device* device)
+    allocator_status allocator_device_describe(allocator_device device, allocator_device_info* info)
+
+    ctypedef void* allocator_stream
+    const allocator_stream ALLOCATOR_STREAM_DEFAULT
+    const allocator_stream ALLOCATOR_STREAM_UNKNOWN
+
+    ctypedef struct allocator_arena:
+        pass
+
+    const uint64_t ALLOCATOR_NO_LIMIT
+    const double ALLOCATOR_DEFAULT_IDLE_DELAY
+
+    ctypedef struct allocator_arena_options:
+        size_t struct_size
+        uint64_t limit
+        double idle_delay
+        int32_t huge_pages
+        int32_t debug
+
+    ctypedef struct allocator_stats:
+        size_t struct_size
+        uint64_t live_bytes
+        uint64_t peak_live_bytes
+        uint64_t reserved_bytes
+        uint64_t peak_reserved_bytes
+        uint64_t allocations
+        uint64_t frees
+        uint64_t failures
+        uint64_t faults
+        uint64_t moved_bytes
+        uint64_t released_bytes
+
+    allocator_status allocator_arena_create(
+        allocator_device device, const allocator_arena_options* options, allocator_arena** arena)
+    allocator_status allocator_arena_default(allocator_device device, allocator_arena** arena)
+    void allocator_arena_retain(allocator_arena* arena)
+    void allocator_arena_release(allocator_arena* arena)
+    allocator_device allocator_arena_device(const allocator_arena* arena)
+    allocator_status allocator_arena_get_options(
+        allocator_arena* arena, allocator_arena_options* options)
+    allocator_status allocator_arena_set_limit(allocator_arena* arena, uint64_t limit)
+    allocator_status allocator_arena_set_idle_delay(allocator_arena* arena, double seconds)
+    allocator_status allocator_arena_set_huge_pages(allocator_arena* arena, int enabled)
+    uint64_t allocator_arena_trim(allocator_arena* arena)
+    allocator_status allocator_arena_check(allocator_arena* arena, int leaks)
+    allocator_status allocator_arena_stats(allocator_arena* arena, allocator_stats* stats)
+    void allocator_arena_reset_peaks(allocator_arena* arena)
+
+    allocator_status allocator_allocate(
+        allocator_arena* arena, size_t size, size_t alignment, allocator_stream stream,
+        void** block)
+    allocator_status allocator_allocate_zeroed(
+        allocator_arena* arena, size_t size, size_t alignment, allocator_stream stream,
+        void** block)
+    allocator_status allocator_reallocate(
+        allocator_arena* arena, size_t size, size_t alignment, allocator_stream stream,
+        void** block)
+    void allocator_free(allocator_arena* arena, void* block, allocator_stream stream)
+
+
+cdef inline int check(allocator_status status) except -1 nogil:
+    """Raises the exception that the Python API has for a failed status."""
+    if status == ALLOCATOR_OK:
+        return 0
+    with gil:
+        message = allocator_last_error().decode(errors="replace")
+        import allocator
+        if status == ALLOCATOR_INVALID_ARGUMENT:
+            raise ValueError(message)
+        if status == ALLOCATOR_OUT_OF_MEMORY:
+            raise allocator.OutOfMemoryError(message)
+        if status == ALLOCATOR_DEVICE_UNAVAILABLE:
+            raise allocator.DeviceUnavailableError(message)
+        if status == ALLOCATOR_MISUSE:
+            raise allocator.MisuseError(message)
+        raise RuntimeError(message)

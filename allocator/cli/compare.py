@@ -1,0 +1,112 @@
+"""Time a Python program and measure its memory, without and with the arena."""
+
+import argparse
+import hashlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from allocator._sizes import format_size
+from allocator.cli import program
+
+_SHOWN_ERROR_BYTES = 4000
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    peak_rss_bytes: float
+    page_faults: float
+
+
+class ProgramError(Exception):
+    """The program did not end with status 0."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    program.add_arena_options(parser)
+    parser.add_argument(
+        "--repeat", type=int, default=1, metavar="N", help="run each N times, and take medians"
+    )
+    parser.add_argument("--json", action="store_true", help="report as JSON")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if arguments.repeat < 1:
+        raise ValueError(f"--repeat must be 1 or more, not {arguments.repeat}")
+    command = program.command(arguments.program)
+    # The arena goes first, so that a cold disk cache cannot flatter it.
+    sides = {"with": program.arena_environment(arguments), "without": program.plain_environment()}
+    costs: dict[str, list[Cost]] = {side: [] for side in sides}
+    outputs = set()
+    for _ in range(arguments.repeat):
+        for side, environment in sides.items():
+            try:
+                cost, output = _measure(command, environment)
+            except ProgramError as error:
+                print(f"allocator compare: {side} the arena, {error}", file=sys.stderr)
+                return 1
+            costs[side].append(cost)
+            outputs.add(output)
+
+    plain, ours = (
+        Cost(*map(statistics.median, zip(*costs[side], strict=True)))
+        for side in ("without", "with")
+    )
+    if arguments.json:
+        report = {
+            "without": plain._asdict(),
+            "with": ours._asdict(),
+            "speedup": plain.seconds / ours.seconds,
+            "rss_ratio": ours.peak_rss_bytes / plain.peak_rss_bytes,
+            "same_output": len(outputs) == 1,
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        _print_table(plain, ours)
+        print("The output was the same." if len(outputs) == 1 else "The output differed.")
+    return 0
+
+
+def _measure(command: list[str], environment: dict[str, str]) -> tuple[Cost, bytes]:
+    """Returns the cost of one run, and a digest of what it printed."""
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        start = time.perf_counter()
+        with subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=errors
+        ) as child:
+            _, status, usage = os.wait4(child.pid, 0)
+            child.returncode = code = os.waitstatus_to_exitcode(status)
+        seconds = time.perf_counter() - start
+        if code != 0:
+            errors.seek(max(0, errors.seek(0, os.SEEK_END) - _SHOWN_ERROR_BYTES))
+            ending = f"ended with status {code}" if code > 0 else f"was killed by signal {-code}"
+            text = errors.read().decode(errors="replace")
+            raise ProgramError(f"the program {ending}\n{text}".rstrip())
+        output.seek(0)
+        cost = Cost(
+            seconds,
+            usage.ru_utime + usage.ru_stime,
+            usage.ru_maxrss * 1024,
+            usage.ru_minflt + usage.ru_majflt,
+        )
+        return cost, hashlib.file_digest(output, "sha256").digest()
+
+
+def _print_table(plain: Cost, ours: Cost) -> None:
+    rows: dict[str, Callable[[float], str]] = {
+        "time": "{:.2f} s".format,
+        "CPU time": "{:.2f} s".format,
+        "peak RSS": lambda count: format_size(int(count)),
+        "page faults": "{:,.0f}".format,
+    }
+    print(f"{'':12}{'without':>12}{'with arena':>12}{'ratio':>8}")
+    for (label, show), before, after in zip(rows.items(), plain, ours, strict=True):
+        ratio = f"{after / before:.2f}x" if before else "-"
+        print(f"{label:12}{show(before):>12}{show(after):>12}{ratio:>8}")

@@ -1,0 +1,23 @@
+"""Installs the arena as `allocator run`'s interpreter starts, then leaves no trace of itself.
+
+Any other Python that the program starts runs this too, so it keeps to what every version can do.
+"""
+
+import os
+import sys
+
+folder = os.path.dirname(__file__)  # noqa: PTH120
+sys.path[:] = [entry for entry in sys.path if entry != folder]
+
+if os.environ.get("ALLOCATOR_RUN_PYTHON") == sys.prefix + " " + sys.version:
+    # For a copy of the package that was found through the working directory.
+    sys.path.append(os.path.normpath(folder + "/../../.."))
+    try:
+        from allocator import _startup
+    finally:
+        sys.path.pop()
+    _startup.start()
+
+# On to the sitecustomize that this one hides. If there is none, `site` expects the ImportError.
+this_module = sys.modules.pop(__name__)
+__import__("sitecustomize")

@@ -1,0 +1,6 @@
+"""Makes NumPy, PyTorch and ONNX Runtime draw on an arena."""
+
+from allocator.hooks._refusal import is_out_of_memory
+from allocator.hooks._routes import Hook, install, status, uninstall, using
+
+__all__ = ["Hook", "install", "is_out_of_memory", "status", "uninstall", "using"]

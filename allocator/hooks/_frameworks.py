@@ -1,0 +1,91 @@
+"""Attaches each framework once, now or when it is imported. Attached, it follows the routes."""
+
+import importlib
+import os
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Protocol
+
+from allocator.hooks import _numpy, _onnxruntime, _torch
+from allocator.hooks._imports import ImportWatcher
+
+
+class Adapter(Protocol):
+    """What a framework's module offers. `attach` raises if a probe fails, having changed nothing."""
+
+    OLDEST: tuple[int, int]
+    NEWEST: tuple[int, int]
+
+    def attach(self, module: ModuleType, /) -> None: ...
+
+
+ADAPTERS: dict[str, Adapter] = {"numpy": _numpy, "torch": _torch, "onnxruntime": _onnxruntime}
+
+#: Guards this module's state, and what is installed.
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+#: For each framework that has been tried: why it was left alone, or None if it is attached.
+outcomes: dict[str, str | None] = {}
+
+_awaited: set[str] = set()
+
+
+def select(frameworks: str | Iterable[str]) -> frozenset[str]:
+    """Checks the names that a user gave."""
+    names = frozenset([frameworks] if isinstance(frameworks, str) else frameworks)
+    for name in names - ADAPTERS.keys():
+        raise ValueError(f"unknown framework {name!r}: expected one of {', '.join(ADAPTERS)}")
+    return names
+
+
+def attach_when_imported(names: Iterable[str]) -> None:
+    with lock:
+        fresh = [name for name in names if name not in outcomes]
+        _awaited.update(fresh)
+        _watcher.start()
+    for name in fresh:
+        if sys.modules.get(name) is not None:
+            importlib.import_module(name)  # waits for another thread that is importing it
+            _attach(name)
+
+
+def stop_awaiting(names: Iterable[str]) -> None:
+    with lock:
+        _awaited.difference_update(names)
+
+
+def version_of(name: str) -> str | None:
+    version = getattr(sys.modules.get(name), "__version__", None)
+    return None if version is None else str(version)
+
+
+def _attach(name: str) -> None:
+    with lock:
+        if name not in _awaited:
+            return
+        _awaited.remove(name)
+        reason = outcomes[name] = _try_to_attach(name)
+    if reason is not None:
+        message = f"allocator: {name} keeps its own allocator: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _try_to_attach(name: str) -> str | None:
+    adapter, version = ADAPTERS[name], version_of(name)
+    release = tuple(map(int, re.findall(r"\d+", version or "")[:2]))
+    if not adapter.OLDEST <= release <= adapter.NEWEST:
+        known = "{}.{} to {}.{}".format(*adapter.OLDEST, *adapter.NEWEST)
+        return f"version {version} is not one that we know ({known})"
+    try:
+        adapter.attach(sys.modules[name])
+    except Exception as error:  # whatever has changed in the framework, its import must succeed
+        return f"version {version} failed our probe: {error}"
+    return None
+
+
+_watcher = ImportWatcher(_awaited, _attach)

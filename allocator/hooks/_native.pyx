@@ -1,0 +1,56 @@
+"""The core's side of the hooks."""
+
+import os
+
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_SetPointer
+from libc.stdint cimport uint32_t
+
+from allocator cimport _private as core
+from allocator._arena cimport Arena
+from allocator.capi cimport allocator_last_error, check
+
+cdef enum:
+    # The place of PyDataMem_DefaultHandler in NumPy's C API, since 1.22.
+    DEFAULT_HANDLER = 306
+
+cdef dict clients = core.client_numbers()
+
+
+cdef uint32_t to_bits(frameworks) except? 0:
+    return sum([1 << clients[name] for name in set(frameworks)])
+
+
+def route(frameworks):
+    check(core.allocator_private_route(to_bits(frameworks)))
+    core.allocator_private_name_numpy_handler("numpy" in frameworks)
+
+
+def route_thread(Arena arena, frameworks):
+    if arena is None:
+        core.allocator_private_route_thread(NULL, 0)
+    else:
+        core.allocator_private_route_thread(arena.arena, to_bits(frameworks))
+
+
+def is_routed(framework):
+    return core.allocator_private_is_routed(clients[framework])
+
+
+def attach_numpy(api):
+    # PyDataMem_SetHandler holds for one context only, and new threads would miss it. So the capsule
+    # that every context starts with is pointed at our handler instead.
+    cdef void** table = <void**>PyCapsule_GetPointer(api, NULL)
+    capsule = <object>(<void**>table[<int>DEFAULT_HANDLER])[0]
+    cdef void* ours = NULL
+    check(core.allocator_private_attach_numpy(PyCapsule_GetPointer(capsule, "mem_handler"), &ours))
+    PyCapsule_SetPointer(capsule, ours)
+
+
+def numpy_refusal(*, forget):
+    """The size and the reason, if NumPy was refused in this thread."""
+    size = core.allocator_private_numpy_refusal(forget)
+    return (size, allocator_last_error().decode(errors="replace")) if size else None
+
+
+def attach_torch(library):
+    check(core.allocator_private_attach_torch(os.fsencode(library)))

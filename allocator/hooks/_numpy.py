@@ -1,0 +1,34 @@
+"""NumPy: the data of every array, in every thread."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from allocator.hooks import _native
+from allocator.hooks._refusal import PREFIX
+
+OLDEST, NEWEST = (1, 26), (2, 99)
+
+
+def attach(numpy: ModuleType) -> None:
+    core = "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
+    error_class = sys.modules[f"{core}._exceptions"]._ArrayMemoryError
+    _native.attach_numpy(sys.modules[f"{core}._multiarray_umath"]._ARRAY_API)
+    _add_our_reason(error_class)
+
+
+def _add_our_reason(error_class: Any) -> None:
+    """A handler can only return null, so our message joins NumPy's error as that is made."""
+    initialise, describe = error_class.__init__, error_class.__str__
+
+    def initialise_with_reason(error: Any, *arguments: object) -> None:
+        initialise(error, *arguments)
+        refusal = _native.numpy_refusal(forget=True)
+        if refusal and refusal[0] == error._total_size:
+            error._allocator_reason = refusal[1]
+
+    def describe_with_reason(error: Any) -> str:
+        reason = getattr(error, "_allocator_reason", None)
+        return f"{describe(error)}" + (f": {PREFIX}{reason}" if reason else "")
+
+    error_class.__init__, error_class.__str__ = initialise_with_reason, describe_with_reason

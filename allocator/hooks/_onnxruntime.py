@@ -1,0 +1,40 @@
+"""ONNX Runtime: the CPU memory of every session that is made from now on."""
+
+import functools
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from allocator._paths import get_library_dir
+from allocator.hooks import _native
+
+OLDEST, NEWEST = (1, 23), (1, 32)
+
+_USE_SHARED_ALLOCATOR = "session.use_env_allocators"
+
+
+def attach(ort: ModuleType) -> None:
+    # This calls our RegisterCustomOps, which registers the allocator with the environment.
+    library = Path(get_library_dir(), "liballocator.so")
+    ort.SessionOptions().register_custom_ops_library(str(library))
+    initialise = ort.InferenceSession.__init__
+
+    @functools.wraps(initialise)
+    def initialise_on_arena(
+        self: Any, path_or_bytes: Any, sess_options: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if _native.is_routed("onnxruntime"):
+            sess_options = ort.SessionOptions() if sess_options is None else sess_options
+            if isinstance(sess_options, ort.SessionOptions) and not _has_chosen(sess_options):
+                sess_options.add_session_config_entry(_USE_SHARED_ALLOCATOR, "1")
+        initialise(self, path_or_bytes, sess_options, *args, **kwargs)
+
+    ort.InferenceSession.__init__ = initialise_on_arena
+
+
+def _has_chosen(options: Any) -> bool:
+    try:
+        options.get_session_config_entry(_USE_SHARED_ALLOCATOR)
+    except RuntimeError:
+        return False
+    return True

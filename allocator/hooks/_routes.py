@@ -1,0 +1,134 @@
+"""Which frameworks draw on which arena: for the whole process, or for a while in one thread."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from allocator._arena import Arena, default_arena
+from allocator._device import Device
+from allocator._errors import OutOfMemoryError
+from allocator._sizes import Size
+from allocator.hooks import _frameworks, _native
+
+
+@dataclass(frozen=True)
+class Hook:
+    """How one framework stands."""
+
+    #: `waiting` is for its import; `unsupported` comes with a reason.
+    state: Literal["hooked", "waiting", "unsupported", "off"]
+    version: str | None = None
+    reason: str | None = None
+
+
+class _Scopes(threading.local):
+    def __init__(self) -> None:
+        self.open: dict[object, tuple[Arena, frozenset[str]]] = {}
+
+    def route_to_innermost(self) -> None:
+        _native.route_thread(*next(reversed(self.open.values()), (None, frozenset())))
+
+
+_scopes = _Scopes()
+_installed: set[str] = set()
+#: What `install` found, for `uninstall` to put back.
+_original_settings: dict[tuple[Arena, str], object] = {}
+
+
+def install(
+    frameworks: str | Iterable[str] | None = None,
+    *,
+    limit: Size | Mapping[Any, Size | None] | None = None,
+    idle_delay: float | None = None,
+    huge_pages: bool | None = None,
+) -> dict[str, Hook]:
+    """Sends frameworks to the default arena, whether they are imported before or after.
+
+    `frameworks` are among `numpy`, `torch` and `onnxruntime`; all by default. A further call adds to
+    them. The other arguments set those of the default arena, and None leaves one as it is. `limit`
+    may map devices to sizes. Returns `status()`.
+    """
+    names = _frameworks.select(_frameworks.ADAPTERS if frameworks is None else frameworks)
+    host = default_arena("cpu")
+    given = {"idle_delay": idle_delay, "huge_pages": huge_pages, "limit": limit}
+    settings: dict[tuple[Arena, str], object] = {
+        (host, name): value for name, value in given.items() if value is not None
+    }
+    if isinstance(limit, Mapping):
+        del settings[host, "limit"]
+        settings |= {(default_arena(device), "limit"): size for device, size in limit.items()}
+    with _frameworks.lock:
+        for key, original in _apply(settings).items():
+            _original_settings.setdefault(key, original)
+        _installed.update(names)
+        _native.route(_installed)
+    _frameworks.attach_when_imported(names)
+    return status()
+
+
+def uninstall(frameworks: str | Iterable[str] | None = None) -> None:
+    """Gives frameworks their own allocators back. Live arrays and tensors stay valid.
+
+    When none is left, the settings that `install` changed are put back too.
+    """
+    names = _frameworks.select(_frameworks.ADAPTERS if frameworks is None else frameworks)
+    with _frameworks.lock:
+        _installed.difference_update(names)
+        _native.route(_installed)
+        _frameworks.stop_awaiting(names)
+        while _original_settings and not _installed:
+            (arena, name), original = _original_settings.popitem()
+            with contextlib.suppress(OutOfMemoryError):  # a limit that live blocks have outgrown
+                setattr(arena, name, original)
+
+
+@contextlib.contextmanager
+def using(arena: Arena, frameworks: str | Iterable[str] | None = None) -> Iterator[Arena]:
+    """Sends frameworks to `arena`, in this thread. What they allocate may outlive the scope.
+
+    By default these are the installed frameworks, or all of them if none is installed.
+    """
+    if not isinstance(arena, Arena):
+        raise TypeError(f"using() takes an Arena, not {type(arena).__name__}")
+    if arena.device != Device("cpu"):
+        raise ValueError(f"the hooks serve cpu memory, but the arena is on {arena.device}")
+    default = _installed or _frameworks.ADAPTERS
+    names = _frameworks.select(default if frameworks is None else frameworks)
+    _frameworks.attach_when_imported(names)
+    # Not a stack, because generators and coroutines may leave their scopes in any order.
+    scope, open_scopes = object(), _scopes.open
+    open_scopes[scope] = arena, names
+    try:
+        _scopes.route_to_innermost()
+        yield arena
+    finally:
+        del open_scopes[scope]
+        _scopes.route_to_innermost()
+
+
+def status() -> dict[str, Hook]:
+    """How each framework stands, seen from this thread. `Stats.frameworks` has their bytes."""
+    return {name: _status_of(name) for name in _frameworks.ADAPTERS}
+
+
+def _status_of(name: str) -> Hook:
+    version = _frameworks.version_of(name)
+    if not _native.is_routed(name):
+        return Hook("off", version)
+    if name not in _frameworks.outcomes:
+        return Hook("waiting", version)
+    reason = _frameworks.outcomes[name]
+    return Hook("hooked" if reason is None else "unsupported", version, reason)
+
+
+def _apply(settings: Mapping[tuple[Arena, str], object]) -> dict[tuple[Arena, str], object]:
+    """Sets all of them or none, and returns what they were."""
+    originals = {(arena, name): getattr(arena, name) for arena, name in settings}
+    with contextlib.ExitStack() as undo:
+        for (arena, name), value in settings.items():
+            setattr(arena, name, value)
+            undo.callback(setattr, arena, name, originals[arena, name])
+        undo.pop_all()
+    return originals

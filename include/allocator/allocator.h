@@ -1,0 +1,202 @@
+/* The C ABI of allocator.
+ *
+ * Every function may be called from any thread, and in the child of a fork. A call that fails
+ * returns a status, leaves a message in allocator_last_error(), and changes no block. Structs
+ * begin with their own size, which the caller sets, so that later versions can append to them. */
+#ifndef ALLOCATOR_ALLOCATOR_H
+#define ALLOCATOR_ALLOCATOR_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define ALLOCATOR_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define ALLOCATOR_VERSION "0.1.0"
+
+/** The version of the library that is loaded, which may be later than ALLOCATOR_VERSION. */
+ALLOCATOR_API const char* allocator_version(void);
+
+/* ---- Errors ---- */
+
+typedef enum allocator_status {
+  ALLOCATOR_OK = 0,
+  ALLOCATOR_INVALID_ARGUMENT = 1,
+  ALLOCATOR_OUT_OF_MEMORY = 2,
+  ALLOCATOR_DEVICE_UNAVAILABLE = 3,
+  ALLOCATOR_MISUSE = 4, /* an overrun, a write after free, a bad free or a leak */
+  ALLOCATOR_INTERNAL_ERROR = 5
+} allocator_status;
+
+/** Why this thread's last failed call failed. Valid until its next failure; never null. */
+ALLOCATOR_API const char* allocator_last_error(void);
+
+/* ---- Devices and memory types ---- */
+
+typedef enum allocator_device_kind {
+  ALLOCATOR_KIND_CPU = 0,
+  ALLOCATOR_KIND_CUDA = 1,
+  ALLOCATOR_KIND_CUDA_PINNED = 2,
+  ALLOCATOR_KIND_ROCM = 3,
+  ALLOCATOR_KIND_ROCM_PINNED = 4
+} allocator_device_kind;
+
+/** A place where memory lives: a kind and an index. Equal values are the same place. */
+typedef uint32_t allocator_device;
+
+#define ALLOCATOR_DEVICE(kind, index) ((allocator_device)(kind) << 16 | (allocator_device)(index))
+#define ALLOCATOR_DEVICE_KIND(device) ((allocator_device_kind)((device) >> 16))
+#define ALLOCATOR_DEVICE_INDEX(device) ((int)((device) & 0xffff))
+#define ALLOCATOR_CPU ALLOCATOR_DEVICE(ALLOCATOR_KIND_CPU, 0)
+
+/** The role in which an operator asks for memory. The values are ONNX Runtime's. */
+typedef enum allocator_memory_type {
+  ALLOCATOR_MEMORY_CPU_INPUT = -2,  /* the host reads or writes it at once */
+  ALLOCATOR_MEMORY_CPU_OUTPUT = -1, /* for the host, but the device may still be writing it */
+  ALLOCATOR_MEMORY_DEFAULT = 0
+} allocator_memory_type;
+
+/** Reads a name such as "cpu", "cuda:1", "rocm_pinned:0" or "migraphx:0". */
+ALLOCATOR_API allocator_status allocator_device_parse(const char* name, allocator_device* device);
+
+#define ALLOCATOR_DEVICE_NAME_SIZE 64
+
+/** Writes the name that allocator_device_parse() reads back as `device`. */
+ALLOCATOR_API allocator_status allocator_device_name(allocator_device device,
+                                                     char name[ALLOCATOR_DEVICE_NAME_SIZE]);
+
+/** Where `provider`, running on GPU `index`, keeps memory of an allocator_memory_type. */
+ALLOCATOR_API allocator_status allocator_device_for(const char* provider, int memory_type,
+                                                    int index, allocator_device* device);
+
+/** Converts to and from DLPack's DLDeviceType and device id. */
+ALLOCATOR_API allocator_status allocator_device_to_dlpack(allocator_device device, int32_t* type,
+                                                          int32_t* id);
+ALLOCATOR_API allocator_status allocator_device_from_dlpack(int32_t type, int32_t id,
+                                                            allocator_device* device);
+
+typedef struct allocator_device_info {
+  size_t struct_size;
+  uint64_t memory_bytes; /* on the host, the cgroup's limit where that is lower */
+  int32_t huge_pages;    /* whether the system offers 2 MiB pages to this process */
+  int32_t page_moves;    /* whether idle pages can be moved to where they are needed */
+} allocator_device_info;
+
+/** Fails with ALLOCATOR_DEVICE_UNAVAILABLE, and the reason, if no arena can serve `device`. */
+ALLOCATOR_API allocator_status allocator_device_describe(allocator_device device,
+                                                         allocator_device_info* info);
+
+/* ---- Streams ---- */
+
+/** The driver's own handle (a CUstream or hipStream_t) of the stream that uses a block. Pageable
+ *  host memory is ordered by the program alone, so its arenas accept any stream and ignore it. */
+typedef void* allocator_stream;
+
+#define ALLOCATOR_STREAM_DEFAULT ((allocator_stream)0)
+/** For callers that cannot say which streams use the block. */
+#define ALLOCATOR_STREAM_UNKNOWN ((allocator_stream)(intptr_t)-1)
+
+/* ---- Arenas ---- */
+
+typedef struct allocator_arena allocator_arena;
+
+#define ALLOCATOR_NO_LIMIT UINT64_MAX
+#define ALLOCATOR_DEFAULT_IDLE_DELAY 5.0
+
+typedef struct allocator_arena_options {
+  size_t struct_size;
+  uint64_t limit;     /* the most that reserved_bytes may reach */
+  double idle_delay;  /* seconds within which idle memory goes back; INFINITY for never */
+  int32_t huge_pages; /* turn off for large blocks that are only sparsely written */
+  int32_t debug;      /* report overruns, writes after free and leaks; fixed at creation */
+} allocator_arena_options;
+
+#define ALLOCATOR_ARENA_OPTIONS_INIT \
+  {sizeof(allocator_arena_options), ALLOCATOR_NO_LIMIT, ALLOCATOR_DEFAULT_IDLE_DELAY, 1, 0}
+
+/** Makes an arena with one reference. `options` may be null. */
+ALLOCATOR_API allocator_status allocator_arena_create(allocator_device device,
+                                                      const allocator_arena_options* options,
+                                                      allocator_arena** arena);
+
+/** Gives a new reference to the process's own arena for `device`, which the hooks use too. */
+ALLOCATOR_API allocator_status allocator_arena_default(allocator_device device,
+                                                       allocator_arena** arena);
+
+/** Counts references. An arena ends when it has neither references nor live blocks, so blocks can
+ *  still be used, reallocated and freed after the last release. Both accept null. */
+ALLOCATOR_API void allocator_arena_retain(allocator_arena* arena);
+ALLOCATOR_API void allocator_arena_release(allocator_arena* arena);
+
+ALLOCATOR_API allocator_device allocator_arena_device(const allocator_arena* arena);
+ALLOCATOR_API allocator_status allocator_arena_get_options(allocator_arena* arena,
+                                                           allocator_arena_options* options);
+
+/** Fails with ALLOCATOR_OUT_OF_MEMORY if the live blocks alone take more than `limit`. */
+ALLOCATOR_API allocator_status allocator_arena_set_limit(allocator_arena* arena, uint64_t limit);
+ALLOCATOR_API allocator_status allocator_arena_set_idle_delay(allocator_arena* arena,
+                                                              double seconds);
+ALLOCATOR_API allocator_status allocator_arena_set_huge_pages(allocator_arena* arena, int enabled);
+
+/** Gives everything idle back to the system, from every thread's cache. Returns the bytes. */
+ALLOCATOR_API uint64_t allocator_arena_trim(allocator_arena* arena);
+
+/** Fails with ALLOCATOR_MISUSE, naming each fault seen since the last check. A debug arena first
+ *  inspects all its blocks. With `leaks`, a block that is still live is a fault too. */
+ALLOCATOR_API allocator_status allocator_arena_check(allocator_arena* arena, int leaks);
+
+typedef struct allocator_stats {
+  size_t struct_size;
+  uint64_t live_bytes;      /* what callers asked for and have not freed */
+  uint64_t peak_live_bytes; /* exact for one thread; with more, within 3 MiB a thread */
+  uint64_t reserved_bytes;  /* pages handed out or cached, touched or not */
+  uint64_t peak_reserved_bytes;
+  uint64_t allocations;
+  uint64_t frees;
+  uint64_t failures;       /* requests refused for lack of memory */
+  uint64_t faults;         /* misuses reported */
+  uint64_t moved_bytes;    /* pages moved in place of a fault or a copy */
+  uint64_t released_bytes; /* pages given back to the system */
+} allocator_stats;
+
+ALLOCATOR_API allocator_status allocator_arena_stats(allocator_arena* arena,
+                                                     allocator_stats* stats);
+
+/** Lowers both peaks to the present values. */
+ALLOCATOR_API void allocator_arena_reset_peaks(allocator_arena* arena);
+
+/* ---- Blocks ---- */
+
+#define ALLOCATOR_MIN_ALIGNMENT 64
+#define ALLOCATOR_MAX_ALIGNMENT (2 * 1024 * 1024)
+
+/** `alignment` is 0 or a power of two up to ALLOCATOR_MAX_ALIGNMENT; every block has at least
+ *  ALLOCATOR_MIN_ALIGNMENT. Zero bytes give a pointer that is not null and takes no memory.
+ *  On failure `*block` is left as it was. */
+ALLOCATOR_API allocator_status allocator_allocate(allocator_arena* arena, size_t size,
+                                                  size_t alignment, allocator_stream stream,
+                                                  void** block);
+
+/** As allocator_allocate(), filled with zeros. Pages known to be zero are not touched. */
+ALLOCATOR_API allocator_status allocator_allocate_zeroed(allocator_arena* arena, size_t size,
+                                                         size_t alignment, allocator_stream stream,
+                                                         void** block);
+
+/** Resizes `*block`, which may be null, keeping its bytes: in place or by moving pages where it
+ *  can. On failure the block is still valid and unchanged. */
+ALLOCATOR_API allocator_status allocator_reallocate(allocator_arena* arena, size_t size,
+                                                    size_t alignment, allocator_stream stream,
+                                                    void** block);
+
+/** Never fails. Null is ignored. What is not a live block of `arena` is reported on standard error,
+ *  counted as a fault, and left alone. */
+ALLOCATOR_API void allocator_free(allocator_arena* arena, void* block, allocator_stream stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

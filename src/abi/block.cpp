@@ -1,0 +1,68 @@
+#include "abi/barrier.hpp"
+#include "arena/arena.hpp"
+
+using namespace allocator::core;
+
+namespace {
+
+constexpr bool is_zero_or_power_of_two(size_t value) { return (value & (value - 1)) == 0; }
+constexpr size_t at_least_minimum(size_t alignment) {
+  return alignment > ALLOCATOR_MIN_ALIGNMENT ? alignment : ALLOCATOR_MIN_ALIGNMENT;
+}
+
+/// Checks the arguments, and stores what `serve(arena, alignment)` returns.
+template <typename Serve>
+[[gnu::noinline]] allocator_status serve_block(allocator_arena* arena, size_t size,
+                                               size_t alignment, void** block, Serve serve) {
+  return guarded([&] {
+    required(block, "block");
+    if (size > PTRDIFF_MAX) {
+      reject("size " + std::to_string(size) + " is negative, or the result of an overflow");
+    }
+    if (!is_zero_or_power_of_two(alignment) || alignment > ALLOCATOR_MAX_ALIGNMENT) {
+      reject("alignment must be a power of two up to 2 MiB, not " + std::to_string(alignment));
+    }
+    *block = as_pointer(serve(*unwrap(required(arena, "arena")), at_least_minimum(alignment)));
+  });
+}
+
+}  // namespace
+
+allocator_status allocator_allocate(allocator_arena* arena, size_t size, size_t alignment,
+                                    allocator_stream, void** block) {
+  if (ALLOCATOR_LIKELY(is_zero_or_power_of_two(alignment) && block != nullptr &&
+                       arena != nullptr)) {
+    const uintptr_t address =
+        unwrap(arena)->try_allocate(size, at_least_minimum(alignment), Client::direct);
+    if (ALLOCATOR_LIKELY(address != 0)) {
+      *block = as_pointer(address);
+      return ALLOCATOR_OK;
+    }
+  }
+  return serve_block(arena, size, alignment, block, [size](Arena& self, size_t aligned) {
+    return self.allocate(size, aligned, Client::direct);
+  });
+}
+
+allocator_status allocator_allocate_zeroed(allocator_arena* arena, size_t size, size_t alignment,
+                                           allocator_stream stream, void** block) {
+  return serve_block(arena, size, alignment, block, [=](Arena& self, size_t aligned) {
+    return self.allocate_zeroed(size, aligned, Client::direct, stream);
+  });
+}
+
+allocator_status allocator_reallocate(allocator_arena* arena, size_t size, size_t alignment,
+                                      allocator_stream stream, void** block) {
+  return serve_block(arena, size, alignment, block, [=](Arena& self, size_t aligned) {
+    return self.reallocate(as_address(*block), size, aligned, Client::direct, stream);
+  });
+}
+
+void allocator_free(allocator_arena* arena, void* block, allocator_stream) {
+  Span* span = AddressMap::find(as_address(block));
+  if (ALLOCATOR_LIKELY(span != nullptr && span->arena == unwrap(arena))) {
+    unwrap(arena)->free(span, as_address(block));
+  } else if (arena != nullptr) {
+    unwrap(arena)->free(as_address(block));
+  }
+}

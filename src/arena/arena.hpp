@@ -1,0 +1,139 @@
+#pragma once
+
+#include <atomic>
+#include <cmath>
+#include <cstring>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "arena/address_map.hpp"
+#include "arena/blocks.hpp"
+#include "arena/debugger.hpp"
+#include "arena/faults.hpp"
+#include "arena/heap.hpp"
+#include "arena/thread_caches.hpp"
+#include "base/lock.hpp"
+#include "base/time_budget.hpp"
+#include "device/backend.hpp"
+
+namespace allocator::core {
+
+/// Serves blocks of one device's memory to any thread. allocator.h states the contracts; failures
+/// are thrown as Error. An arena ends itself once it has no references and no live blocks.
+///
+/// arena.cpp has the paths of a block, and arena_upkeep.cpp the rest.
+class Arena {
+ public:
+  /// Where zero bytes are: aligned for any request, and never in an arena.
+  static constexpr uintptr_t kEmptyBlock = ALLOCATOR_MAX_ALIGNMENT;
+
+  static Arena* create(Device device, const allocator_arena_options& options,
+                       std::unique_ptr<Backend> backend);
+  void retain() noexcept { references_.fetch_add(1, std::memory_order_relaxed); }
+  void release() noexcept;
+
+  /// From the calling thread's cache, or zero. `alignment` is a power of two.
+  uintptr_t try_allocate(size_t size, size_t alignment, Client client) noexcept {
+    const size_t last = last_byte(size, alignment);
+    ThreadCache* cache = ThreadCache::recent(this);
+    if (ALLOCATOR_UNLIKELY(last >= kLargestCached || cache == nullptr)) return 0;
+    return cache->try_allocate(class_of_last_byte(last), size, alignment, client);
+  }
+
+  uintptr_t allocate(size_t size, size_t alignment, Client client);
+  uintptr_t allocate_zeroed(size_t size, size_t alignment, Client client, Stream stream);
+  uintptr_t reallocate(uintptr_t address, size_t size, size_t alignment, Client client,
+                       Stream stream);
+
+  /// `span` is what AddressMap has for `address`, and is this arena's.
+  void free(Span* span, uintptr_t address) noexcept {
+    Record* record = span->record_at(address);
+    ThreadCache* cache = ThreadCache::recent(this);
+    if (ALLOCATOR_LIKELY(record != nullptr && record->is_live() && cache != nullptr &&
+                         cache->try_free(span->size_class, {address, record}, *record))) {
+      return;
+    }
+    free(address);
+  }
+
+  /// Takes any address, and reports what is not a live block.
+  void free(uintptr_t address) noexcept;
+
+  Device device() const noexcept { return device_; }
+  allocator_arena_options options();
+  void set_limit(size_t limit);
+  void set_idle_delay(double seconds);
+  void set_huge_pages(bool enabled);
+  size_t trim() noexcept;
+  void check(bool leaks);
+  allocator_stats stats() noexcept;
+  Usage usage(Client client) noexcept;
+  void reset_peaks() noexcept;
+
+ private:
+  friend class Registry;
+  friend struct std::default_delete<Arena>;
+
+  /// Holds the lock for a call that may leave memory idle, or the arena without a purpose, and
+  /// tells the registry of either afterwards: its lock comes before ours.
+  class Call {
+   public:
+    explicit Call(Arena& arena) noexcept : arena_(arena) { arena.lock_.lock(); }
+    ~Call();
+
+   private:
+    Arena& arena_;
+  };
+
+  Arena(Device device, const allocator_arena_options& options, std::unique_ptr<Backend> backend);
+  ~Arena() = default;
+
+  // With the lock held:
+  uintptr_t allocate(Request& request, Client client);
+  Slot take(Request& request, unsigned shard);
+  bool resize(Span& span, Record& record, Request& request, Client client, Stream stream);
+  [[noreturn]] void refuse(size_t size, Refusal refusal);
+  ThreadCache* own_cache(bool create) noexcept;
+  Record* find_live(uintptr_t address, Span*& span) const noexcept;
+  size_t size_of(const Span& span, Record record, uintptr_t address) const noexcept;
+  void report_bad_free(uintptr_t address) noexcept;
+  void drain(ThreadCache& cache) noexcept;
+  void drain_caches() noexcept;
+  void settle_ledger() noexcept;
+  void release_all_idle() noexcept;
+  std::string describe_leaks();
+
+  // For the registry, which holds its own lock:
+  double tend(double now) noexcept;
+  void retire(ThreadCache& cache) noexcept;
+  void close() noexcept;
+  void before_fork() noexcept;
+  void after_fork(bool in_child) noexcept;
+  void report_at_exit() noexcept;
+
+  const Device device_;
+  const std::unique_ptr<Backend> backend_;
+  std::atomic<size_t> references_{1};
+
+  alignas(64) Lock lock_;
+  bool caching_;
+  bool closed_ = false;
+  /// Whether a thread has cached a block since the last drain.
+  bool has_cached_ = false;
+  /// Whether the registry knows that there is idle memory to tend.
+  bool tended_ = false;
+  std::unique_ptr<Debugger> debugger_;
+  Ledger ledger_;
+  Heap heap_;
+  Blocks blocks_;
+  ThreadCaches caches_;
+  /// Caches are drained before the arena grows, unless they refill so fast that they are needed.
+  TimeBudget draining_{0.01, 0.005};
+  double idle_delay_;
+  double last_tended_ = 0;
+  uint64_t failures_ = 0;
+  Faults faults_;
+};
+
+}  // namespace allocator::core

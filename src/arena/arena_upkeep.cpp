@@ -1,0 +1,214 @@
+// An arena's life, settings, statistics, and the return of idle memory.
+#include <cstdio>
+
+#include "arena/arena.hpp"
+#include "arena/registry.hpp"
+#include "base/error.hpp"
+
+namespace allocator::core {
+namespace {
+
+double checked_delay(double seconds) {
+  if (!(seconds >= 0)) reject("the idle delay must be zero or more seconds");
+  return seconds;
+}
+
+}  // namespace
+
+Arena::Arena(Device device, const allocator_arena_options& options,
+             std::unique_ptr<Backend> backend)
+    : device_(device),
+      backend_(std::move(backend)),
+      caching_(options.debug == 0 && ThreadCaches::are_supported()),
+      heap_(*backend_),
+      blocks_(this, heap_),
+      idle_delay_(checked_delay(options.idle_delay)) {
+  heap_.pages().set_limit(options.limit);
+  heap_.pages().set_huge_pages(options.huge_pages != 0);
+  if (options.debug != 0) debugger_ = std::make_unique<Debugger>(blocks_, faults_);
+}
+
+Arena* Arena::create(Device device, const allocator_arena_options& options,
+                     std::unique_ptr<Backend> backend) {
+  return Registry::instance().adopt(
+      std::unique_ptr<Arena>(new Arena(device, options, std::move(backend))));
+}
+
+void Arena::release() noexcept {
+  if (references_.fetch_sub(1, std::memory_order_acq_rel) == 1) Registry::instance().close(this);
+}
+
+allocator_arena_options Arena::options() {
+  const std::lock_guard<Lock> guard(lock_);
+  const Pages& pages = heap_.pages();
+  return {sizeof(allocator_arena_options), pages.limit(), idle_delay_, pages.huge_pages(),
+          debugger_ != nullptr};
+}
+
+void Arena::set_limit(size_t limit) {
+  const std::lock_guard<Lock> guard(lock_);
+  Pages& pages = heap_.pages();
+  if (pages.reserved_bytes() > limit) release_all_idle();
+  if (pages.reserved_bytes() > limit) {
+    throw Error(ALLOCATOR_OUT_OF_MEMORY,
+                device_name(device_) + " cannot lower its limit to " + format_size(limit) + ": " +
+                    format_size(static_cast<size_t>(ledger_.live_bytes())) + " live, " +
+                    format_size(pages.reserved_bytes()) + " reserved");
+  }
+  pages.set_limit(limit);
+}
+
+void Arena::set_idle_delay(double seconds) {
+  const Call call(*this);
+  idle_delay_ = checked_delay(seconds);
+  tended_ = false;  // so that the registry is told, and plans anew
+}
+
+void Arena::set_huge_pages(bool enabled) {
+  const std::lock_guard<Lock> guard(lock_);
+  heap_.pages().set_huge_pages(enabled);
+}
+
+size_t Arena::trim() noexcept {
+  const std::lock_guard<Lock> guard(lock_);
+  const size_t before = heap_.pages().reserved_bytes();
+  release_all_idle();
+  return before - heap_.pages().reserved_bytes();
+}
+
+void Arena::check(bool leaks) {
+  const std::lock_guard<Lock> guard(lock_);
+  if (debugger_ != nullptr) debugger_->inspect_all();
+  std::string messages = faults_.take_messages();
+  if (leaks) messages += describe_leaks();
+  if (messages.empty()) return;
+  messages.pop_back();
+  throw Error(ALLOCATOR_MISUSE, messages);
+}
+
+allocator_stats Arena::stats() noexcept {
+  const std::lock_guard<Lock> guard(lock_);
+  settle_ledger();
+  const Pages& pages = heap_.pages();
+  allocator_stats stats{};
+  stats.live_bytes = static_cast<uint64_t>(ledger_.live_bytes());
+  stats.reserved_bytes = pages.reserved_bytes();
+  stats.peak_reserved_bytes = pages.peak_reserved_bytes();
+  stats.peak_live_bytes =
+      std::min(static_cast<uint64_t>(ledger_.peak_bytes()), stats.peak_reserved_bytes);
+  stats.allocations = ledger_.total().allocations;
+  stats.frees = ledger_.total().frees;
+  stats.failures = failures_;
+  stats.faults = faults_.count();
+  stats.moved_bytes = pages.moved_bytes();
+  stats.released_bytes = pages.released_bytes();
+  return stats;
+}
+
+Usage Arena::usage(Client client) noexcept {
+  const std::lock_guard<Lock> guard(lock_);
+  settle_ledger();
+  return ledger_.usage(client);
+}
+
+void Arena::reset_peaks() noexcept {
+  const std::lock_guard<Lock> guard(lock_);
+  settle_ledger();
+  ledger_.reset_peak();
+  heap_.pages().reset_peak();
+}
+
+void Arena::drain(ThreadCache& cache) noexcept {
+  ledger_.absorb(cache.ledger);
+  cache.drain(blocks_);
+}
+
+void Arena::drain_caches() noexcept {
+  caches_.pause(this);
+  for (ThreadCache* cache : caches_) drain(*cache);
+  caches_.resume();
+  has_cached_ = false;
+}
+
+void Arena::settle_ledger() noexcept {
+  caches_.pause(this);
+  for (ThreadCache* cache : caches_) ledger_.absorb(cache->ledger);
+  caches_.resume();
+}
+
+void Arena::release_all_idle() noexcept {
+  drain_caches();
+  if (debugger_ != nullptr) debugger_->hold_at_most(0);
+  heap_.release_idle(false);
+}
+
+std::string Arena::describe_leaks() {
+  settle_ledger();
+  const uint64_t count = ledger_.live_blocks();
+  if (count == 0) return "";
+  return "leak: " + format_size(static_cast<size_t>(ledger_.live_bytes())) + " still live in " +
+         std::to_string(count) + (count == 1 ? " block" : " blocks") +
+         (debugger_ != nullptr ? debugger_->describe_live() : "") + "\n";
+}
+
+/// Each round releases the pages that have been idle since the one before, so rounds come twice in
+/// a delay. Returns when the next is due: never, if nothing is idle.
+double Arena::tend(double now) noexcept {
+  const std::lock_guard<Lock> guard(lock_);
+  if (!tended_) return INFINITY;
+  const double period = std::max(idle_delay_ / 2, 0.001);
+  if (now >= last_tended_ + period) {
+    last_tended_ = now;
+    drain_caches();
+    heap_.release_idle(true);
+    tended_ = heap_.pages().idle_bytes() != 0;
+  }
+  return tended_ ? last_tended_ + period : INFINITY;
+}
+
+/// Ends the cache of a thread that is exiting.
+void Arena::retire(ThreadCache& cache) noexcept {
+  const std::lock_guard<Lock> guard(lock_);
+  drain(cache);
+  caches_.remove(&cache);
+}
+
+/// Blocks that are still live are freed under the lock from here on, so the last can end the arena.
+void Arena::close() noexcept {
+  const std::lock_guard<Lock> guard(lock_);
+  caches_.pause(this);
+  for (ThreadCache* cache : caches_) drain(*cache);
+  caches_.disown();
+  caching_ = false;
+  release_all_idle();
+}
+
+/// Idle pages are released rather than shared: neither process could reuse them without a copy, and
+/// the parent of a pre-fork server may never call again to give them back.
+void Arena::before_fork() noexcept {
+  lock_.lock();
+  caches_.pause(this);
+  for (ThreadCache* cache : caches_) drain(*cache);
+  has_cached_ = tended_ = false;
+  heap_.release_idle(false);
+  heap_.pages().mark_shared();
+}
+
+void Arena::after_fork(bool in_child) noexcept {
+  if (in_child) caches_.delete_others(this);
+  caches_.resume();
+  lock_.unlock();
+}
+
+void Arena::report_at_exit() noexcept {
+  if (debugger_ == nullptr) return;
+  const std::lock_guard<Lock> guard(lock_);
+  debugger_->inspect_all();
+  if (ledger_.live_blocks() == 0) return;
+  faults_.report([&] {
+    const std::string leaks = describe_leaks();
+    return leaks.substr(0, leaks.size() - 1);
+  });
+}
+
+}  // namespace allocator::core

@@ -1,0 +1,135 @@
+#include "arena/heap.hpp"
+
+#include <algorithm>
+#include <new>
+
+#include "arena/address_map.hpp"
+
+namespace allocator::core {
+namespace {
+
+constexpr size_t kLargestFine = 32 * KiB;
+constexpr size_t kSmallestLarge = 1 * MiB;
+
+size_t rounded(const Request& request) { return align_up(request.size, Ranges::kGrain); }
+
+}  // namespace
+
+Zone Heap::zone_for(size_t size, Effort effort) const noexcept {
+  if (size <= kLargestFine || effort == Effort::squeeze || pages_.stays_tiny_with(size)) {
+    return Zone::fine;
+  }
+  return size < kSmallestLarge ? Zone::medium : Zone::large;
+}
+
+Range* Heap::take(Request& request, Zone zone) {
+  Range* range = place(request, zone, request.alignment, 0);
+  if (range == nullptr || pages_.occupy(*range->region, range->addresses(), request)) return range;
+  give_back(range);
+  return nullptr;
+}
+
+void Heap::give_back(Range* range) noexcept {
+  Region& region = *range->region;
+  const Interval addresses = range->addresses();
+  pages_.vacate(region, addresses, ranges_of(region.zone).give_back(range)->addresses());
+}
+
+bool Heap::resize(Range* range, Request& request) {
+  Region& region = *range->region;
+  Ranges& ranges = ranges_of(region.zone);
+  const auto shrink = [&](size_t size) {
+    const Interval tail{range->address + size, range->address + range->size};
+    pages_.vacate(region, tail, ranges.shrink(range, size)->addresses());
+  };
+  const size_t old_size = range->size;
+  const size_t new_size = rounded(request);
+  if (new_size < old_size) shrink(new_size);
+  if (new_size <= old_size) return true;
+
+  if (region.damaged || !ranges.grow(range, new_size)) return false;
+  if (pages_.occupy(region, {range->address + old_size, range->address + new_size}, request)) {
+    return true;
+  }
+  shrink(old_size);
+  return false;
+}
+
+Range* Heap::relocate(Range* range, size_t kept, Request& request, Stream stream) {
+  const uintptr_t from = range->address;
+  const Interval whole{align_up(from, kHugePage), align_down(from + kept, kHugePage)};
+  if (range->region->zone == Zone::fine || whole.empty() ||
+      !pages_.can_move(whole.size() / kHugePage)) {
+    return nullptr;
+  }
+  // At the same place within a page, so that whole pages line up.
+  Range* larger = place(request, Zone::large, kHugePage, from % kHugePage);
+  if (larger == nullptr) return nullptr;
+
+  Region& region = *larger->region;
+  const Interval head{larger->address, larger->address + (whole.begin - from)};
+  const Interval tail{head.end + whole.size(), larger->addresses().end};
+  if (!(head.empty() || pages_.occupy(region, head, request)) ||
+      !pages_.occupy(region, tail, request) ||
+      !pages_.transplant(*range->region, whole, region, head.end)) {
+    give_back(larger);
+    return nullptr;
+  }
+  backend_.copy(head.begin, from, head.size(), stream);
+  backend_.copy(tail.begin, whole.end, from + kept - whole.end, stream);
+  give_back(range);
+  return larger;
+}
+
+void Heap::release_idle(bool only_aged) noexcept {
+  pages_.release_idle(only_aged);
+  for (size_t i = pages_.regions().size(); i-- > 0;) {
+    Region* region = pages_.regions()[i].get();
+    Range* first = region->first_range;
+    if (!first->is_hole || first->after != nullptr) continue;
+    if (only_aged && region->count(&PageBits::backed, region->open_pages()) != 0) continue;
+    ranges_of(region->zone).remove(first);
+    pages_.remove_region(region);
+  }
+}
+
+Range* Heap::place(Request& request, Zone zone, size_t alignment, size_t phase) {
+  Ranges& ranges = ranges_of(zone);
+  for (;;) {
+    if (Range* range = ranges.take(rounded(request), alignment, phase)) {
+      if (!range->region->damaged) return range;
+      ranges.withdraw(ranges.give_back(range));
+    } else if (request.effort == Effort::reuse) {
+      request.refusal = Refusal::would_grow;
+      return nullptr;
+    } else if (!extend(zone, align_up(request.size + alignment - Ranges::kGrain, kHugePage))) {
+      request.refusal = Refusal::system;
+      return nullptr;
+    }
+  }
+}
+
+bool Heap::extend(Zone zone, size_t size) {
+  // Few, roomy regions merge their holes best, and leave blocks space to grow in place.
+  size_t roomy = 8 * MiB;
+  if (!backend_.capabilities().scarce_addresses) {
+    roomy = zone == Zone::large ? 4 * GiB : 256 * MiB;
+    for (const auto& region : pages_.regions()) {
+      if (region->zone == zone) roomy += region->addresses.size();
+    }
+    roomy = std::min(std::max(roomy, 4 * size), 256 * GiB);
+  }
+  Region* region = roomy > size ? pages_.add_region(roomy, size, zone) : nullptr;
+  if (region == nullptr) region = pages_.add_region(size, size, zone);
+  if (region == nullptr) return false;
+  try {
+    if (!AddressMap::prepare(region->addresses)) throw std::bad_alloc();
+    region->first_range = ranges_of(zone).add(region, region->addresses);
+  } catch (...) {
+    pages_.remove_region(region);
+    throw;
+  }
+  return true;
+}
+
+}  // namespace allocator::core

@@ -1,0 +1,83 @@
+// Who holds how many bytes.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace allocator::core {
+
+/// Who asked for a block.
+enum class Client : uint32_t { direct, numpy, torch, onnxruntime };
+
+constexpr std::array<const char*, 4> kClientNames = {"direct", "numpy", "torch", "onnxruntime"};
+
+struct Usage {
+  uint64_t allocated_bytes = 0;
+  uint64_t allocations = 0;
+  uint64_t freed_bytes = 0;
+  uint64_t frees = 0;
+
+  Usage& operator+=(const Usage& other) {
+    allocated_bytes += other.allocated_bytes;
+    allocations += other.allocations;
+    freed_bytes += other.freed_bytes;
+    frees += other.frees;
+    return *this;
+  }
+};
+
+/// An arena has one, and each of its thread caches has one of its own that holds what the arena has
+/// not been told yet. So the fast path shares no counter. Not thread-safe.
+class Ledger {
+ public:
+  void count_allocation(Client client, size_t size) noexcept {
+    Usage& usage = usage_[static_cast<size_t>(client)];
+    usage.allocated_bytes += size;
+    ++usage.allocations;
+    live_ += static_cast<int64_t>(size);
+    peak_ = std::max(peak_, live_);
+  }
+
+  void count_free(Client client, size_t size) noexcept {
+    Usage& usage = usage_[static_cast<size_t>(client)];
+    usage.freed_bytes += size;
+    ++usage.frees;
+    live_ -= static_cast<int64_t>(size);
+  }
+
+  /// Takes over the change in `other`'s live bytes, and the highest point on the way.
+  void absorb_live(Ledger& other) noexcept {
+    peak_ = std::max(peak_, live_ + other.peak_);
+    live_ += other.live_;
+    other.live_ = other.peak_ = 0;
+  }
+
+  void absorb(Ledger& other) noexcept {
+    absorb_live(other);
+    for (size_t i = 0; i < usage_.size(); ++i) usage_[i] += other.usage_[i];
+    other.usage_ = {};
+  }
+
+  void reset_peak() noexcept { peak_ = live_; }
+
+  int64_t live_bytes() const noexcept { return live_; }
+  int64_t peak_bytes() const noexcept { return peak_; }
+  const Usage& usage(Client client) const noexcept { return usage_[static_cast<size_t>(client)]; }
+
+  Usage total() const noexcept {
+    Usage total;
+    for (const Usage& usage : usage_) total += usage;
+    return total;
+  }
+
+  uint64_t live_blocks() const noexcept { return total().allocations - total().frees; }
+
+ private:
+  int64_t live_ = 0;
+  int64_t peak_ = 0;
+  std::array<Usage, kClientNames.size()> usage_{};
+};
+
+}  // namespace allocator::core

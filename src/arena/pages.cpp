@@ -1,0 +1,305 @@
+#include "arena/pages.hpp"
+
+#include <algorithm>
+#include <atomic>
+
+namespace allocator::core {
+namespace {
+
+/// Idle bytes allowed at the peak, so that a steady loop does not move pages for nothing.
+constexpr size_t kSlack = kHugePage;
+
+/// Below this, one barely used huge page would show in the process's size.
+constexpr size_t kTinyArena = 4 * MiB;
+
+/// A huge block may never be written, and the pages moved into it would be lost to the others.
+constexpr size_t kMostMovedIntoBlock = 128 * MiB;
+
+/// Zeroed blocks from this size on take fresh pages, which cost nothing until they are touched.
+constexpr size_t kFreshZeros = 32 * MiB;
+
+/// Over all arenas, since the system limits the mappings of the whole process.
+std::atomic<size_t> displaced_pages{0};
+
+constexpr auto is_unbacked = [](const PageBits& bits) { return ~bits.backed; };
+
+}  // namespace
+
+Pages::~Pages() {
+  while (!regions_.empty()) remove_region(regions_.back().get());
+}
+
+Region* Pages::add_region(size_t size, size_t needed, Zone zone) {
+  capabilities_ = backend_.capabilities();
+  regions_.reserve(regions_.size() + 1);
+  const uintptr_t begin = backend_.reserve(size);
+  if (begin == 0) return nullptr;
+  const Interval addresses{begin, begin + size};
+  // Opened first, so that the system refuses an absurd size before we build tables for it.
+  if (addresses.end > kAddressSpace || !backend_.open({begin, begin + needed})) {
+    backend_.unreserve(addresses);
+    return nullptr;
+  }
+  try {
+    const size_t page_size = zone == Zone::fine ? capabilities_.fine_page : kHugePage;
+    regions_.push_back(std::make_unique<Region>(addresses, zone, page_size));
+  } catch (...) {
+    backend_.unreserve(addresses);
+    throw;
+  }
+  Region& region = *regions_.back();
+  region.open_end = begin + needed;
+  advise(region, addresses);
+  return &region;
+}
+
+void Pages::remove_region(Region* region) noexcept {
+  region->for_each_run(
+      region->open_pages(), [](const PageBits& bits) { return bits.backed; },
+      [&](Interval run) {
+        if (region->damaged) backend_.unmap(region->addresses_of(run));
+        released_ += run.size() * region->page_size;
+        forget(*region, run);
+      });
+  displaced_pages -= region->count(&PageBits::displaced, region->open_pages());
+  if (!region->damaged) backend_.unreserve(region->addresses);
+  regions_.erase(std::find_if(regions_.begin(), regions_.end(),
+                              [&](const auto& owned) { return owned.get() == region; }));
+}
+
+bool Pages::occupy(Region& region, Interval addresses, Request& request) noexcept {
+  const Interval pages = region.pages_touched(addresses);
+  request.zeros = {};
+  if (!use(region, pages)) {
+    request.refusal = back(region, pages, request);
+    if (request.refusal != Refusal::none) return false;
+  }
+  if (!zeros_.within(addresses).empty()) {
+    request.zeros = zeros_;
+    zeros_.begin = addresses.end;
+  }
+  return true;
+}
+
+void Pages::vacate(Region& region, Interval addresses, Interval hole) noexcept {
+  const Interval pages = region.pages_touched(addresses).within(region.pages_within(hole));
+  totals(region).used -= region.count(&PageBits::used, pages) * region.page_size;
+  region.clear(&PageBits::used, pages);
+  if (totals(region).shared == 0) return;
+  region.for_each_run(
+      pages, [](const PageBits& bits) { return bits.shared; },
+      [&](Interval run) { release(region, run); });
+}
+
+bool Pages::transplant(Region& source, Interval from, Region& target, uintptr_t to) noexcept {
+  const Interval old_pages = source.pages_within(from);
+  const Interval new_pages = target.pages_within({to, to + from.size()});
+  if (!open(target, to + from.size())) return false;
+  size_t done = 0;
+  while (done < old_pages.size() &&
+         move(source, old_pages.begin + done, target, new_pages.begin + done)) {
+    ++done;
+  }
+  if (done == old_pages.size()) return use(target, new_pages);
+
+  // Copied back, because a move that failed once may fail again and lose its target.
+  const Interval emptied{old_pages.begin, old_pages.begin + done};
+  const Interval filled{new_pages.begin, new_pages.begin + done};
+  backend_.map(source.addresses_of(emptied));
+  backend_.copy(from.begin, to, done * kHugePage, ALLOCATOR_STREAM_DEFAULT);
+  release(target, filled);
+  source.set(&PageBits::backed, emptied);
+  huge_.backed += done * kHugePage;
+  return false;
+}
+
+void Pages::release_idle(bool only_aged) noexcept {
+  const uint64_t any_age = only_aged ? 0 : ~uint64_t{0};
+  for (const auto& owned : regions_) {
+    Region& region = *owned;
+    const Interval pages = region.open_pages();
+    region.for_each_run(
+        pages, [&](const PageBits& bits) { return bits.idle() & (bits.aged | any_age); },
+        [&](Interval run) { release(region, run); });
+    region.for_each_run(
+        pages, [](const PageBits& bits) { return bits.displaced & ~bits.backed & ~bits.used; },
+        [&](Interval run) { renew(region, run); });
+    region.visit(pages, [](PageBits& bits, uint64_t) { bits.aged = bits.idle(); });
+  }
+  ceiling_ = std::min(ceiling_, reserved_bytes() + kSlack);
+}
+
+void Pages::mark_shared() noexcept {
+  for (const auto& region : regions_) {
+    region->visit(region->open_pages(), [](PageBits& bits, uint64_t) { bits.shared = bits.used; });
+  }
+  fine_.shared = fine_.used;
+  huge_.shared = huge_.used;
+}
+
+bool Pages::can_move(size_t count) const noexcept {
+  return !move_failed_ && displaced_pages + count <= backend_.capabilities().max_displaced_pages;
+}
+
+bool Pages::stays_tiny_with(size_t size) const noexcept {
+  return huge_.backed == huge_.shared && fine_.used + size <= fine_.shared + kTinyArena;
+}
+
+void Pages::set_huge_pages(bool enabled) noexcept {
+  huge_pages_ = enabled;
+  for (const auto& region : regions_) advise(*region, region->addresses);
+}
+
+/// Returns whether all of them are backed already.
+bool Pages::use(Region& region, Interval pages) noexcept {
+  // Only the pages at the two ends can hold another block too.
+  const size_t used_before = region.test(&PageBits::used, pages.begin) +
+                             (pages.size() > 1 && region.test(&PageBits::used, pages.end - 1));
+  totals(region).used += (pages.size() - used_before) * region.page_size;
+  uint64_t unbacked = 0;
+  region.visit(pages, [&](PageBits& bits, uint64_t mask) {
+    bits.used |= mask;
+    bits.aged &= ~mask;
+    unbacked |= ~bits.backed & mask;
+  });
+  return unbacked == 0;
+}
+
+bool Pages::open(Region& region, uintptr_t end) noexcept {
+  end = align_up(end, kHugePage);
+  if (end <= region.open_end) return true;
+  if (!backend_.open({region.open_end, end})) return false;
+  region.open_end = end;
+  return true;
+}
+
+void Pages::advise(const Region& region, Interval addresses) noexcept {
+  if (!region.damaged) backend_.advise(addresses, huge_pages_ && region.zone != Zone::fine);
+}
+
+Refusal Pages::back(Region& region, Interval pages, Request& request) noexcept {
+  const auto total_when_backed = [&] {
+    const size_t missing = pages.size() - region.count(&PageBits::backed, pages);
+    return reserved_bytes() + missing * region.page_size;
+  };
+  const size_t total = total_when_backed();
+  const size_t needed = used_bytes() + kSlack;
+  if (used_bytes() > limit_) return Refusal::limit;
+  if (request.effort == Effort::reuse && std::min(needed, total) > ceiling_) {
+    return Refusal::would_grow;
+  }
+  if (!open(region, region.address_of(pages.end))) return Refusal::system;
+
+  size_t allowed = std::max(ceiling_, needed);
+  if (total > allowed && !recycling_.has_credit()) allowed = total;
+  if (const size_t excess = saturating_subtract(total, std::min(allowed, limit_))) {
+    recycling_.spend([&] { recycle(excess, region, pages, request); });
+  }
+  if (region.damaged) return Refusal::system;
+  if (total_when_backed() > limit_) return Refusal::limit;
+
+  bool mapped = true;
+  region.for_each_run(pages, is_unbacked,
+                      [&](Interval run) { mapped = mapped && map(region, run); });
+  if (!mapped) return Refusal::system;
+  ceiling_ = allowed;
+  return Refusal::none;
+}
+
+/// Takes `bytes` of idle pages out of the total: by moving them into `pages` if it can.
+void Pages::recycle(size_t bytes, Region& region, Interval pages, const Request& request) noexcept {
+  if (region.zone != Zone::fine && !(request.zeroed && request.size >= kFreshZeros)) {
+    const size_t most = align_up(std::min(bytes, kMostMovedIntoBlock), kHugePage) / kHugePage;
+    bytes = saturating_subtract(bytes, move_idle_into(region, pages, most) * kHugePage);
+  }
+  const size_t goal = saturating_subtract(reserved_bytes(), bytes);
+  for (const bool fine : {false, true}) {  // huge pages are the cheaper to fault in again
+    for (auto owned = regions_.rbegin(); owned != regions_.rend(); ++owned) {
+      Region& donor = **owned;
+      if ((donor.zone == Zone::fine) != fine) continue;
+      for (size_t end = donor.open_pages().end; reserved_bytes() > goal && end > 0;) {
+        const size_t count = align_up(reserved_bytes() - goal, donor.page_size) / donor.page_size;
+        const Interval run = donor.last_idle_run(end, count);
+        if (!run.empty()) release(donor, run);
+        end = run.begin;
+      }
+    }
+  }
+}
+
+/// Best fit turns to the ends of the newest regions last, so those give their pages first.
+size_t Pages::move_idle_into(Region& region, Interval pages, size_t most) noexcept {
+  if (!can_move(most)) return 0;
+  size_t count = 0;
+  for (auto owned = regions_.rbegin(); owned != regions_.rend(); ++owned) {
+    Region& donor = **owned;
+    if (donor.zone == Zone::fine) continue;
+    for (Interval idle{donor.open_pages().end, 0}; count < most; ++count) {
+      idle = donor.last_idle_run(idle.begin, 1);
+      if (idle.empty()) break;
+      pages.begin = region.first_run(pages, is_unbacked).begin;
+      if (pages.empty() || !move(donor, idle.begin, region, pages.begin)) return count;
+    }
+  }
+  return count;
+}
+
+bool Pages::move(Region& source, size_t from, Region& target, size_t to) noexcept {
+  const Interval page{to, to + 1};
+  const Remap outcome = backend_.move(source.address_of(from), target.address_of(to));
+  if (outcome != Remap::done) {
+    move_failed_ = true;
+    if (outcome == Remap::lost) {
+      target.damaged = true;
+      forget(target, page);
+    }
+    advise(target, target.addresses_of(page));
+    return false;
+  }
+  forget(source, {from, from + 1});
+  forget(target, page);
+  target.set(&PageBits::backed, page);
+  huge_.backed += kHugePage;
+  moved_ += kHugePage;
+  if (!target.test(&PageBits::displaced, to)) ++displaced_pages;
+  target.set(&PageBits::displaced, page);
+  return true;
+}
+
+bool Pages::map(Region& region, Interval pages) noexcept {
+  const Interval addresses = region.addresses_of(pages);
+  if (!backend_.map(addresses)) return false;
+  region.set(&PageBits::backed, pages);
+  totals(region).backed += addresses.size();
+  peak_reserved_ = std::max(peak_reserved_, reserved_bytes());
+  if (capabilities_.maps_zeros) {
+    zeros_ = {zeros_.end == addresses.begin && !zeros_.empty() ? zeros_.begin : addresses.begin,
+              addresses.end};
+  }
+  return true;
+}
+
+/// Pages that the system will not take, such as locked ones, stay backed: they are not zero.
+void Pages::release(Region& region, Interval pages) noexcept {
+  if (pages.empty() || !backend_.unmap(region.addresses_of(pages))) return;
+  released_ += pages.size() * region.page_size;
+  forget(region, pages);
+}
+
+void Pages::forget(Region& region, Interval pages) noexcept {
+  totals(region).backed -= region.count(&PageBits::backed, pages) * region.page_size;
+  totals(region).shared -= region.count(&PageBits::shared, pages) * region.page_size;
+  region.clear(&PageBits::backed, pages);
+  region.clear(&PageBits::shared, pages);
+  if (!zeros_.within(region.addresses_of(pages)).empty()) zeros_ = {};
+}
+
+void Pages::renew(Region& region, Interval pages) noexcept {
+  if (region.damaged) return;
+  region.damaged = backend_.renew(region.addresses_of(pages)) == Remap::lost;
+  advise(region, region.addresses_of(pages));
+  region.clear(&PageBits::displaced, pages);
+  displaced_pages -= pages.size();
+}
+
+}  // namespace allocator::core

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "arena/region.hpp"
+#include "arena/request.hpp"
+#include "base/time_budget.hpp"
+#include "device/backend.hpp"
+
+namespace allocator::core {
+
+/// Decides which pages of an arena's regions are backed. A page that falls idle stays backed, so
+/// that it can be used again without a fault. But the total stays under a ceiling just above the
+/// most that was ever in use: there, idle pages are moved to where they are needed, or released.
+/// Not thread-safe.
+class Pages {
+ public:
+  explicit Pages(Backend& backend) : backend_(backend) {}
+  ~Pages();
+
+  /// Reserves a region of `size` with its first `needed` bytes open, or returns null.
+  Region* add_region(size_t size, size_t needed, Zone zone);
+  void remove_region(Region* region) noexcept;
+  const std::vector<std::unique_ptr<Region>>& regions() const noexcept { return regions_; }
+
+  /// Marks the pages under `addresses` as used, and backs them. If it fails, with the reason in
+  /// `request`, they are still marked, and the caller vacates them.
+  bool occupy(Region& region, Interval addresses, Request& request) noexcept;
+
+  /// Marks as idle the pages under `addresses` that now lie wholly in `hole`.
+  void vacate(Region& region, Interval addresses, Interval hole) noexcept;
+
+  /// Moves the used, whole huge pages at `from` to the unused ones at `to`, which become used; the
+  /// caller then vacates `from`. If it fails, the bytes are still at `from`.
+  bool transplant(Region& source, Interval from, Region& target, uintptr_t to) noexcept;
+
+  /// Releases every idle page, or only those that were idle at the last call too.
+  void release_idle(bool only_aged) noexcept;
+
+  /// Rewriting a page that a child shares costs twenty times more than faulting a new one, so the
+  /// pages in use now are released as soon as they fall idle.
+  void mark_shared() noexcept;
+
+  bool can_move(size_t count) const noexcept;
+  /// Whether the process has no huge page of its own, and would still be small with `size` more.
+  bool stays_tiny_with(size_t size) const noexcept;
+
+  size_t reserved_bytes() const noexcept { return fine_.backed + huge_.backed; }
+  size_t idle_bytes() const noexcept { return reserved_bytes() - used_bytes(); }
+  size_t peak_reserved_bytes() const noexcept { return peak_reserved_; }
+  size_t moved_bytes() const noexcept { return moved_; }
+  size_t released_bytes() const noexcept { return released_; }
+  void reset_peak() noexcept { peak_reserved_ = reserved_bytes(); }
+
+  size_t limit() const noexcept { return limit_; }
+  void set_limit(size_t limit) noexcept { limit_ = limit; }
+  bool huge_pages() const noexcept { return huge_pages_; }
+  void set_huge_pages(bool enabled) noexcept;
+
+ private:
+  /// Bytes in pages of one size.
+  struct Totals {
+    size_t backed = 0;
+    size_t used = 0;
+    size_t shared = 0;
+  };
+
+  Totals& totals(const Region& region) noexcept {
+    return region.zone == Zone::fine ? fine_ : huge_;
+  }
+  size_t used_bytes() const noexcept { return fine_.used + huge_.used; }
+
+  bool use(Region& region, Interval pages) noexcept;
+  bool open(Region& region, uintptr_t end) noexcept;
+  void advise(const Region& region, Interval addresses) noexcept;
+  Refusal back(Region& region, Interval pages, Request& request) noexcept;
+  void recycle(size_t bytes, Region& region, Interval pages, const Request& request) noexcept;
+  size_t move_idle_into(Region& region, Interval pages, size_t most) noexcept;
+  bool move(Region& source, size_t from, Region& target, size_t to) noexcept;
+  bool map(Region& region, Interval pages) noexcept;
+  void release(Region& region, Interval pages) noexcept;
+  void forget(Region& region, Interval pages) noexcept;
+  void renew(Region& region, Interval pages) noexcept;
+
+  Backend& backend_;
+  Totals fine_;
+  Totals huge_;
+  /// What is left untouched of the page that was mapped last.
+  Interval zeros_;
+  size_t ceiling_ = 0;
+  size_t limit_ = SIZE_MAX;
+  size_t peak_reserved_ = 0;
+  size_t moved_ = 0;
+  size_t released_ = 0;
+  bool huge_pages_ = true;
+  bool move_failed_ = false;
+  Capabilities capabilities_ = backend_.capabilities();
+  /// A program that places blocks faster than it could write them gets a higher ceiling instead.
+  TimeBudget recycling_{0.05, 0.1};
+  std::vector<std::unique_ptr<Region>> regions_;
+};
+
+}  // namespace allocator::core

@@ -1,0 +1,107 @@
+#include "arena/registry.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "arena/arena.hpp"
+
+namespace allocator::core {
+namespace {
+
+// Made as the library loads: a fork in the middle of a lazy start would leave the child waiting.
+[[maybe_unused]] const Registry& made_early = Registry::instance();
+
+}  // namespace
+
+Registry& Registry::instance() {
+  static Registry* const registry = new Registry;
+  return *registry;
+}
+
+Registry::Registry()
+    : tender_([] { return instance().tend_all(); }),
+      has_thread_key_(pthread_key_create(&thread_key_, at_thread_exit) == 0) {
+  pthread_atfork(before_fork, [] { after_fork(false); }, [] { after_fork(true); });
+  std::atexit(at_exit);
+}
+
+Arena* Registry::adopt(std::unique_ptr<Arena> arena) {
+  const std::lock_guard<std::mutex> guard(mutex_);
+  arenas_.push_back(arena.get());
+  return arena.release();
+}
+
+Arena* Registry::default_arena(Device device) {
+  const std::lock_guard<std::mutex> guard(mutex_);
+  Arena*& arena = defaults_[device];
+  if (arena == nullptr) {
+    arenas_.reserve(arenas_.size() + 1);
+    arena = new Arena(device, ALLOCATOR_ARENA_OPTIONS_INIT, open_backend(device));
+    arenas_.push_back(arena);
+  }
+  return arena;
+}
+
+void Registry::close(Arena* arena) noexcept {
+  {
+    const std::lock_guard<std::mutex> guard(mutex_);
+    arena->close();
+  }
+  const Arena::Call call(*arena);
+  arena->closed_ = true;
+}
+
+void Registry::destroy(Arena* arena) noexcept {
+  {
+    const std::lock_guard<std::mutex> guard(mutex_);
+    arenas_.erase(std::find(arenas_.begin(), arenas_.end(), arena));
+  }
+  arena->trim();  // a debug arena inspects the blocks that it held back
+  delete arena;
+  tender_.remind();
+}
+
+void Registry::wake() noexcept { tender_.wake(); }
+
+bool Registry::watch_thread() noexcept {
+  return has_thread_key_ && pthread_setspecific(thread_key_, this) == 0;
+}
+
+double Registry::tend_all() noexcept {
+  const std::lock_guard<std::mutex> guard(mutex_);
+  double next = INFINITY;
+  for (Arena* arena : arenas_) next = std::min(next, arena->tend(read_clock()));
+  return next;
+}
+
+void Registry::at_thread_exit(void*) noexcept {
+  const std::lock_guard<std::mutex> guard(instance().mutex_);
+  while (ThreadCache* cache = ThreadCaches::pop_own()) {
+    if (Arena* arena = cache->arena()) arena->retire(*cache);
+    delete cache;
+  }
+}
+
+void Registry::before_fork() noexcept {
+  Registry& registry = instance();
+  registry.tender_.before_fork();
+  registry.mutex_.lock();
+  for (Arena* arena : registry.arenas_) arena->before_fork();
+}
+
+void Registry::after_fork(bool in_child) noexcept {
+  Registry& registry = instance();
+  for (Arena* arena : registry.arenas_) arena->after_fork(in_child);
+  registry.is_forked_ |= in_child;
+  registry.mutex_.unlock();
+  registry.tender_.after_fork();
+}
+
+void Registry::at_exit() noexcept {
+  Registry& registry = instance();
+  const std::lock_guard<std::mutex> guard(registry.mutex_);
+  if (registry.is_forked_) return;
+  for (Arena* arena : registry.arenas_) arena->report_at_exit();
+}
+
+}  // namespace allocator::core

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <pthread.h>
+#include <sys/types.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "arena/tender.hpp"
+#include "device/device.hpp"
+
+namespace allocator::core {
+
+class Arena;
+
+/// Knows every arena, and sees them through what concerns the whole process: a thread's end, a
+/// fork, idle time and exit. It is never destroyed, since frameworks free their blocks after main
+/// returns. Its lock is taken before any arena's.
+class Registry {
+ public:
+  static Registry& instance();
+
+  /// Takes an arena that has its first reference.
+  Arena* adopt(std::unique_ptr<Arena> arena);
+
+  /// The process's own arena for `device`. The registry's reference keeps it for good.
+  Arena* default_arena(Device device);
+
+  /// For an arena that has lost its last reference.
+  void close(Arena* arena) noexcept;
+  void destroy(Arena* arena) noexcept;
+
+  /// For an arena that has come to hold idle memory.
+  void wake() noexcept;
+
+  /// Arranges for the calling thread's caches to be returned when it ends. Takes no lock.
+  bool watch_thread() noexcept;
+
+ private:
+  Registry();
+
+  double tend_all() noexcept;
+  static void at_thread_exit(void*) noexcept;
+  static void before_fork() noexcept;
+  static void after_fork(bool in_child) noexcept;
+  static void at_exit() noexcept;
+
+  std::mutex mutex_;
+  std::vector<Arena*> arenas_;
+  std::map<Device, Arena*> defaults_;
+  Tender tender_;
+  pthread_key_t thread_key_;
+  bool has_thread_key_;
+  /// A forked child inherits live blocks that are not its leaks.
+  bool is_forked_ = false;
+};
+
+}  // namespace allocator::core

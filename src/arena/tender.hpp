@@ -1,0 +1,50 @@
+#pragma once
+
+#include <pthread.h>
+#include <sys/types.h>
+
+#include <condition_variable>
+#include <mutex>
+
+namespace allocator::core {
+
+/// A background thread that exists only while it has something to wait for, and never across a
+/// fork: Python warns when a process with any native thread forks.
+class Tender {
+ public:
+  /// Does what is due, and returns when to come again by read_clock(), or infinity.
+  using Work = double (*)();
+
+  explicit Tender(Work work) : work_(work) {}
+
+  /// Has the work done soon, starting the thread if need be.
+  void wake() noexcept;
+  /// The same if the thread is running, so that it ends if it is no longer needed.
+  void remind() noexcept;
+
+  /// Ends the thread and keeps it from starting. Afterwards it starts at the next wake().
+  void before_fork() noexcept;
+  void after_fork() noexcept { control_.unlock(); }
+
+ private:
+  bool notify() noexcept;
+  void start() noexcept;
+  void join() noexcept;
+  void run() noexcept;
+
+  const Work work_;
+
+  /// Guards starting and joining. The thread itself never takes it.
+  std::mutex control_;
+  pthread_t thread_{};
+  bool joinable_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  pid_t thread_id_ = 0;
+  bool running_ = false;
+  bool woken_ = false;
+  bool stopping_ = false;
+};
+
+}  // namespace allocator::core

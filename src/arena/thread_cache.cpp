@@ -1,0 +1,81 @@
+#include "arena/thread_cache.hpp"
+
+#include <algorithm>
+
+namespace allocator::core {
+namespace {
+
+constexpr size_t kBinBytes = 3 * MiB;
+
+}  // namespace
+
+ThreadCache::ThreadCache(Arena* arena, unsigned shard) : shard(shard), arena_(arena) {
+  for (unsigned size_class = 0; size_class < kClasses; ++size_class) {
+    const auto fitting = static_cast<uint32_t>(kBinBytes / class_size(size_class));
+    bins_[size_class].depth = std::min(kDepth, fitting);
+  }
+}
+
+ThreadCache* ThreadCache::find(const Arena* arena) noexcept {
+  if (ThreadCache* cache = recent(arena)) return cache;
+  ThreadCache** link = &first_of_thread_;
+  while (ThreadCache* cache = *link) {
+    const Arena* owner = cache->arena();
+    if (owner != nullptr && owner != arena) {
+      link = &cache->next_of_thread_;
+      continue;
+    }
+    *link = cache->next_of_thread_;
+    if (owner == nullptr) {
+      delete cache;
+      continue;
+    }
+    cache->next_of_thread_ = first_of_thread_;
+    return first_of_thread_ = cache;
+  }
+  return nullptr;
+}
+
+Slot ThreadCache::take(unsigned size_class, size_t alignment) noexcept {
+  // A miss on a class that has no slabs costs a search of the heap, so its neighbours stand in.
+  const unsigned last = size_class < kSmallClasses ? size_class : size_class + 2;
+  for (; size_class <= last && size_class < kClasses; ++size_class) {
+    const Slot slot = pop(size_class, alignment);
+    if (slot.record != nullptr) return slot;
+  }
+  return {};
+}
+
+void ThreadCache::keep(unsigned size_class, Slot slot, Blocks& blocks) noexcept {
+  floor_ = -kUntoldBytes;
+  if (push(size_class, slot)) return;
+  Bin& bin = bins_[size_class];
+  Slot* slots = slots_[size_class];
+  const uint32_t leaving = size_class < kSmallClasses ? bin.count / 2 : 1;
+  for (uint32_t i = 0; i < leaving; ++i) blocks.give_back(slots[i].address);
+  std::copy(slots + leaving, slots + bin.count, slots);
+  bin.count -= leaving;
+  push(size_class, slot);
+}
+
+void ThreadCache::refill(unsigned size_class, Blocks& blocks) noexcept {
+  if (size_class >= kSmallClasses) return;
+  Bin& bin = bins_[size_class];
+  Slot* const first = slots_[size_class] + bin.count;
+  while (bin.count < bin.depth / 2) {
+    const Slot slot = blocks.take_spare(size_class, shard);
+    if (slot.record == nullptr) break;
+    push(size_class, slot);
+  }
+  std::reverse(first, slots_[size_class] + bin.count);  // hand them out in rising order
+}
+
+void ThreadCache::drain(Blocks& blocks) noexcept {
+  floor_ = INT64_MAX;
+  for (unsigned size_class = 0; size_class < kClasses; ++size_class) {
+    Bin& bin = bins_[size_class];
+    while (bin.count != 0) blocks.give_back(slots_[size_class][--bin.count].address);
+  }
+}
+
+}  // namespace allocator::core

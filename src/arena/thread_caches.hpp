@@ -1,0 +1,43 @@
+#pragma once
+
+#include <vector>
+
+#include "arena/thread_cache.hpp"
+
+namespace allocator::core {
+
+/// The thread caches of one arena. A cache belongs to its thread, which deletes it. Every call
+/// needs the arena's lock.
+class ThreadCaches {
+ public:
+  /// Whether the kernel has membarrier (Linux 4.14). Without it nobody could drain the cache of a
+  /// sleeping thread, so there are none.
+  static bool are_supported() noexcept;
+
+  /// Makes the calling thread's cache, or returns null.
+  ThreadCache* add(Arena* arena) noexcept;
+  void remove(ThreadCache* cache) noexcept;
+
+  /// Takes one cache off the calling thread, for it to delete; null if it has none.
+  static ThreadCache* pop_own() noexcept;
+
+  /// Keeps the threads out of their caches, which may then be used from here, until resume().
+  /// Should the kernel refuse after all, the range below has the calling thread's cache alone.
+  void pause(const Arena* arena) noexcept;
+  void resume() noexcept;
+  auto begin() const noexcept { return caches_.begin(); }
+  auto end() const noexcept { return caches_.begin() + paused_count_; }
+
+  /// Leaves the paused caches to their threads, paused for good.
+  void disown() noexcept;
+
+  /// In the child of a fork, deletes the paused caches of the threads that were left behind.
+  void delete_others(const Arena* arena) noexcept;
+
+ private:
+  std::vector<ThreadCache*> caches_;
+  ptrdiff_t paused_count_ = 0;
+  unsigned added_ = 0;
+};
+
+}  // namespace allocator::core

@@ -1,0 +1,145 @@
+#include "device/host_backend.hpp"
+
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "device/host_system.hpp"
+
+namespace allocator::core {
+namespace {
+
+constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
+constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+
+// Linux's values, which older C libraries do not name.
+constexpr int kRemapDontUnmap = 4;
+constexpr int kMapFixedNoReplace = 0x100000;
+
+// Vector kernels read a little past the end of their input, so what follows a block stays readable.
+constexpr size_t kMargin = 64 * KiB;
+
+// From this size on, zeros are seldom all written, so it pays to leave them to the kernel.
+constexpr size_t kLazyZeroSize = 32 * MiB;
+
+bool remap_page(uintptr_t from, uintptr_t to, size_t size) {
+  constexpr int kFlags = MREMAP_MAYMOVE | MREMAP_FIXED | kRemapDontUnmap;
+  return mremap(as_pointer(from), size, size, kFlags, as_pointer(to)) == as_pointer(to);
+}
+
+/// Linux before 5.7 and gVisor refuse, so try it on scratch memory.
+bool can_move_pages() {
+  constexpr size_t kSize = 64 * KiB;
+  void* scratch = mmap(nullptr, 2 * kSize, kReadWrite, kAnonymous, -1, 0);
+  if (scratch == MAP_FAILED) return false;
+  auto* bytes = static_cast<volatile char*>(scratch);
+  bytes[0] = 1;
+  const bool moved = remap_page(as_address(scratch), as_address(scratch) + kSize, kSize);
+  const bool works = moved && bytes[kSize] == 1;
+  munmap(scratch, moved ? 2 * kSize : kSize);  // after a failure the target may not be ours
+  return works;
+}
+
+/// A call that failed may have unmapped its target, and another thread may own the hole by now.
+/// Only a mapping that we get to make afresh is certainly ours.
+Remap recover(Interval addresses) {
+  void* wanted = as_pointer(addresses.begin);
+  void* got = mmap(wanted, addresses.size(), kReadWrite, kAnonymous | kMapFixedNoReplace, -1, 0);
+  if (got == wanted) return Remap::refused;
+  if (got != MAP_FAILED) munmap(got, addresses.size());  // an old kernel took it as a hint
+  return Remap::lost;
+}
+
+bool is_resident(uintptr_t address) {
+  unsigned char resident = 1;
+  return mincore(as_pointer(address), 1, &resident) != 0 || (resident & 1) != 0;
+}
+
+void write_zeros(Interval addresses) {
+  std::memset(as_pointer(addresses.begin), 0, addresses.size());
+}
+
+}  // namespace
+
+HostBackend::HostBackend() {
+  capabilities_.maps_zeros = true;
+  capabilities_.huge_pages = host::has_huge_pages(kHugePage);
+  // A displaced page adds up to two mappings, and we keep to a quarter of those allowed: at the
+  // kernel's limit even starting a thread fails.
+  if (!host::has_strict_overcommit() && can_move_pages()) {
+    capabilities_.max_displaced_pages = host::max_mappings() / 4 / 2;
+  }
+}
+
+Capabilities HostBackend::capabilities() const noexcept {
+  Capabilities now = capabilities_;
+  // A move briefly counts twice against the limit, and failing there can lose the target.
+  if (host::limits_address_space()) {
+    now.scarce_addresses = true;
+    now.max_displaced_pages = 0;
+  }
+  return now;
+}
+
+size_t HostBackend::memory_bytes() const { return host::memory_bytes(); }
+
+uintptr_t HostBackend::reserve(size_t size) noexcept {
+  // PROT_NONE is neither charged to the commit limit nor made resident by mlockall.
+  const size_t padded = size + kHugePage + kMargin;
+  void* mapping = mmap(nullptr, padded, PROT_NONE, kAnonymous, -1, 0);
+  if (mapping == MAP_FAILED) return 0;
+  const uintptr_t begin = align_up(as_address(mapping), kHugePage);
+  const uintptr_t end = begin + size + kMargin;
+  if (begin != as_address(mapping)) munmap(mapping, begin - as_address(mapping));
+  munmap(as_pointer(end), as_address(mapping) + padded - end);
+  return begin;
+}
+
+void HostBackend::unreserve(Interval addresses) noexcept {
+  if (munmap(as_pointer(addresses.begin), addresses.size() + kMargin) != 0) unmap(addresses);
+}
+
+bool HostBackend::open(Interval addresses) noexcept {
+  return mprotect(as_pointer(addresses.begin), addresses.size() + kMargin, kReadWrite) == 0;
+}
+
+void HostBackend::advise(Interval addresses, bool huge_pages) noexcept {
+  const int advice = huge_pages && capabilities_.huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE;
+  madvise(as_pointer(addresses.begin), addresses.size(), advice);
+}
+
+bool HostBackend::unmap(Interval addresses) noexcept {
+  // Not MADV_FREE, which neither lowers the resident size nor promises zeros.
+  return madvise(as_pointer(addresses.begin), addresses.size(), MADV_DONTNEED) == 0;
+}
+
+Remap HostBackend::move(uintptr_t from, uintptr_t to) noexcept {
+  // One page a call: before Linux 6.17, a move over several mappings fails half done.
+  return remap_page(from, to, kHugePage) ? Remap::done : recover({to, to + kHugePage});
+}
+
+Remap HostBackend::renew(Interval addresses) noexcept {
+  // A fresh mapping merges with its neighbours; a purged one does not.
+  void* wanted = as_pointer(addresses.begin);
+  void* got = mmap(wanted, addresses.size(), kReadWrite, kAnonymous | MAP_FIXED, -1, 0);
+  return got == wanted ? Remap::done : recover(addresses);
+}
+
+void HostBackend::copy(uintptr_t to, uintptr_t from, size_t size, Stream) {
+  std::memcpy(as_pointer(to), as_pointer(from), size);
+}
+
+void HostBackend::zero(Interval addresses, Stream) {
+  const Interval whole{align_up(addresses.begin, kHugePage), align_down(addresses.end, kHugePage)};
+  if (whole.empty()) return write_zeros(addresses);
+  write_zeros({addresses.begin, whole.begin});
+  write_zeros({whole.end, addresses.end});
+  if (addresses.size() >= kLazyZeroSize && unmap(whole)) return;
+  for (uintptr_t page = whole.begin; page < whole.end; page += kHugePage) {
+    // Writing is quicker than a fault, but must not bring in a page that was never touched.
+    const Interval one{page, page + kHugePage};
+    if (is_resident(page) || !unmap(one)) write_zeros(one);
+  }
+}
+
+}  // namespace allocator::core

@@ -1,0 +1,48 @@
+/* What the Python package calls to attach frameworks. Private: it changes with the package. */
+#ifndef ALLOCATOR_HOOKS_H
+#define ALLOCATOR_HOOKS_H
+
+#include "allocator/allocator.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Frameworks go by number, and sets of them by bit. Null past the last; 0 is no framework. */
+ALLOCATOR_API const char* allocator_private_client_name(uint32_t client);
+
+/* Sends `clients` to the default arena, and the rest to the allocators that they had before. */
+ALLOCATOR_API allocator_status allocator_private_route(uint32_t clients);
+
+/* Sends `clients` to `arena` in this thread, whatever the route above. Null ends that. */
+ALLOCATOR_API void allocator_private_route_thread(allocator_arena* arena, uint32_t clients);
+
+/* Whether `client` has an arena in this thread. */
+ALLOCATOR_API int allocator_private_is_routed(uint32_t client);
+
+typedef struct allocator_private_usage {
+  uint64_t live_bytes;
+  uint64_t allocated_bytes;
+  uint64_t allocations;
+} allocator_private_usage;
+
+ALLOCATOR_API allocator_private_usage allocator_private_client_usage(allocator_arena* arena,
+                                                                     uint32_t client);
+
+/* Given NumPy's own PyDataMem_Handler, gives the one to put in its place. */
+ALLOCATOR_API allocator_status allocator_private_attach_numpy(void* previous, void** handler);
+
+/* Makes that handler go by our name, or by the name of the one that it passes requests to. */
+ALLOCATOR_API void allocator_private_name_numpy_handler(int ours);
+
+/* The size last refused to NumPy in this thread, or 0; allocator_last_error() has the reason. */
+ALLOCATOR_API size_t allocator_private_numpy_refusal(int forget);
+
+/* Probes the libc10 that is loaded from `path`, and becomes its CPU allocator. */
+ALLOCATOR_API allocator_status allocator_private_attach_torch(const char* path);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

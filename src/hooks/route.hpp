@@ -1,0 +1,43 @@
+// Which arena serves a framework. A hook is never taken out, because its blocks are freed through
+// it: without an arena it passes requests on to the allocator that it replaced.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "arena/arena.hpp"
+#include "base/compiler.hpp"
+
+namespace allocator::core {
+
+/// In every framework's form of our error, where allocator.is_out_of_memory() looks for it.
+constexpr const char* kRefusalPrefix = "allocator: out of memory: ";
+
+struct ThreadRoute {
+  Arena* arena;
+  uint32_t clients;
+};
+
+inline ALLOCATOR_FAST_TLS ThreadRoute thread_route{};
+inline std::atomic<Arena*> process_routes[kClientNames.size()];
+
+inline Arena* arena_for(Client client) noexcept {
+  const auto index = static_cast<uint32_t>(client);
+  if (ALLOCATOR_UNLIKELY((thread_route.clients >> index) & 1)) return thread_route.arena;
+  return process_routes[index].load(std::memory_order_acquire);
+}
+
+/// Frees a block in whichever arena it is from. False for memory that is not ours, such as what a
+/// framework allocated before it was hooked.
+inline bool free_if_ours(void* block) noexcept {
+  Span* span = AddressMap::find(as_address(block));
+  if (ALLOCATOR_UNLIKELY(span == nullptr)) return false;
+  span->arena->free(span, as_address(block));
+  return true;
+}
+
+/// For the C++ frameworks, which expect an exception: a std::runtime_error that starts with
+/// `preamble`. `size` is not zero.
+void* allocate_or_throw(Arena& arena, size_t size, Client client, const char* preamble);
+
+}  // namespace allocator::core
