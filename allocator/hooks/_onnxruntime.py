@@ -11,12 +11,18 @@ from allocator.hooks import _native
 OLDEST, NEWEST = (1, 23), (1, 32)
 
 _USE_SHARED_ALLOCATOR = "session.use_env_allocators"
+_SHRINK_AFTER_RUN = "memory.enable_memory_arena_shrinkage"
 
 
 def attach(ort: ModuleType) -> None:
     # This calls our RegisterCustomOps, which registers the allocator with the environment.
     library = Path(get_library_dir(), "liballocator.so")
     ort.SessionOptions().register_custom_ops_library(str(library))
+    _make_sessions_share(ort)
+    _excuse_cpu_from_shrinking(ort.RunOptions)
+
+
+def _make_sessions_share(ort: ModuleType) -> None:
     initialise = ort.InferenceSession.__init__
 
     @functools.wraps(initialise)
@@ -30,6 +36,19 @@ def attach(ort: ModuleType) -> None:
         initialise(self, path_or_bytes, sess_options, *args, **kwargs)
 
     ort.InferenceSession.__init__ = initialise_on_arena
+
+
+def _excuse_cpu_from_shrinking(run_options: Any) -> None:
+    """A run fails if it is to shrink an arena that is not ONNX Runtime's. Ours shrinks by itself."""
+    add_entry = run_options.add_run_config_entry
+
+    @functools.wraps(add_entry)
+    def add_entry_without_cpu(self: Any, key: Any, value: Any) -> None:
+        if key == _SHRINK_AFTER_RUN and isinstance(value, str) and _native.is_routed("onnxruntime"):
+            value = ";".join(place for place in value.split(";") if not place.startswith("cpu"))
+        add_entry(self, key, value)
+
+    run_options.add_run_config_entry = add_entry_without_cpu
 
 
 def _has_chosen(options: Any) -> bool:

@@ -12,8 +12,8 @@ constexpr size_t at_least_minimum(size_t alignment) {
 
 /// Checks the arguments, and stores what `serve(arena, alignment)` returns.
 template <typename Serve>
-[[gnu::noinline]] allocator_status serve_block(allocator_arena* arena, size_t size,
-                                               size_t alignment, void** block, Serve serve) {
+allocator_status serve_block(allocator_arena* arena, size_t size, size_t alignment, void** block,
+                             Serve serve) {
   return guarded([&] {
     required(block, "block");
     if (size > PTRDIFF_MAX) {
@@ -23,6 +23,13 @@ template <typename Serve>
       reject("alignment must be a power of two up to 2 MiB, not " + std::to_string(alignment));
     }
     *block = as_pointer(serve(*unwrap(required(arena, "arena")), at_least_minimum(alignment)));
+  });
+}
+
+[[gnu::noinline]] allocator_status allocate_uncached(allocator_arena* arena, size_t size,
+                                                     size_t alignment, void** block) {
+  return serve_block(arena, size, alignment, block, [size](Arena& self, size_t aligned) {
+    return self.allocate(size, aligned, Client::direct);
   });
 }
 
@@ -39,9 +46,7 @@ allocator_status allocator_allocate(allocator_arena* arena, size_t size, size_t 
       return ALLOCATOR_OK;
     }
   }
-  return serve_block(arena, size, alignment, block, [size](Arena& self, size_t aligned) {
-    return self.allocate(size, aligned, Client::direct);
-  });
+  return allocate_uncached(arena, size, alignment, block);
 }
 
 allocator_status allocator_allocate_zeroed(allocator_arena* arena, size_t size, size_t alignment,

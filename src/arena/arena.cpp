@@ -10,8 +10,8 @@
 namespace allocator::core {
 namespace {
 
-/// Less is not worth a thread to give it back.
-constexpr size_t kLeastTended = 256 * KiB;
+/// Less is not worth a thread: a process's second thread makes all its mutexes slower.
+constexpr size_t kLeastTended = 1 * MiB;
 
 }  // namespace
 
@@ -121,7 +121,7 @@ uintptr_t Arena::allocate(Request& request, Client client) {
   ThreadCache* cache = own_cache(size_class != kUncached);
   Slot slot = cache != nullptr ? cache->take(size_class, request.alignment) : Slot{};
   if (slot.record == nullptr) {
-    slot = take(request, cache != nullptr ? cache->shard : 0);
+    slot = take(request, cache != nullptr ? cache->shard() : 0);
     if (slot.record == nullptr) refuse(size, request.refusal);
     if (cache != nullptr) cache->refill(size_class, blocks_);
   }
@@ -202,7 +202,7 @@ ThreadCache* Arena::own_cache(bool create) noexcept {
   if (!caching_) return nullptr;
   ThreadCache* cache = ThreadCache::find(this);
   if (cache != nullptr) {
-    ledger_.absorb_live(cache->ledger);
+    ledger_.absorb_live(cache->ledger());
   } else if (create && Registry::instance().watch_thread()) {
     cache = caches_.add(this);
   }

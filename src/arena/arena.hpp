@@ -34,7 +34,7 @@ class Arena {
   void release() noexcept;
 
   /// From the calling thread's cache, or zero. `alignment` is a power of two.
-  uintptr_t try_allocate(size_t size, size_t alignment, Client client) noexcept {
+  ALLOCATOR_INLINE uintptr_t try_allocate(size_t size, size_t alignment, Client client) noexcept {
     const size_t last = last_byte(size, alignment);
     ThreadCache* cache = ThreadCache::recent(this);
     if (ALLOCATOR_UNLIKELY(last >= kLargestCached || cache == nullptr)) return 0;
@@ -47,7 +47,7 @@ class Arena {
                        Stream stream);
 
   /// `span` is what AddressMap has for `address`, and is this arena's.
-  void free(Span* span, uintptr_t address) noexcept {
+  ALLOCATOR_INLINE void free(Span* span, uintptr_t address) noexcept {
     Record* record = span->record_at(address);
     ThreadCache* cache = ThreadCache::recent(this);
     if (ALLOCATOR_LIKELY(record != nullptr && record->is_live() && cache != nullptr &&

@@ -119,7 +119,7 @@ void Arena::reset_peaks() noexcept {
 }
 
 void Arena::drain(ThreadCache& cache) noexcept {
-  ledger_.absorb(cache.ledger);
+  ledger_.absorb(cache.ledger());
   cache.drain(blocks_);
 }
 
@@ -132,7 +132,7 @@ void Arena::drain_caches() noexcept {
 
 void Arena::settle_ledger() noexcept {
   caches_.pause(this);
-  for (ThreadCache* cache : caches_) ledger_.absorb(cache->ledger);
+  for (ThreadCache* cache : caches_) ledger_.absorb(cache->ledger());
   caches_.resume();
 }
 

@@ -9,7 +9,7 @@ namespace allocator::core {
 namespace {
 
 constexpr size_t kLargestFine = 32 * KiB;
-constexpr size_t kSmallestLarge = 1 * MiB;
+constexpr size_t kSmallestLarge = 256 * KiB;
 
 size_t rounded(const Request& request) { return align_up(request.size, Ranges::kGrain); }
 
@@ -47,6 +47,8 @@ bool Heap::resize(Range* range, Request& request) {
   if (new_size < old_size) shrink(new_size);
   if (new_size <= old_size) return true;
 
+  // Fine pages cannot move, so a block leaves them while it is still cheap to copy.
+  if (region.zone == Zone::fine && !pages_.stays_tiny_with(new_size - old_size)) return false;
   if (region.damaged || !ranges.grow(range, new_size)) return false;
   if (pages_.occupy(region, {range->address + old_size, range->address + new_size}, request)) {
     return true;
@@ -113,7 +115,7 @@ bool Heap::extend(Zone zone, size_t size) {
   // Few, roomy regions merge their holes best, and leave blocks space to grow in place.
   size_t roomy = 8 * MiB;
   if (!backend_.capabilities().scarce_addresses) {
-    roomy = zone == Zone::large ? 4 * GiB : 256 * MiB;
+    roomy = zone == Zone::large ? 1 * GiB : 64 * MiB;
     for (const auto& region : pages_.regions()) {
       if (region->zone == zone) roomy += region->addresses.size();
     }

@@ -6,8 +6,9 @@
 namespace allocator::core {
 namespace {
 
-/// Idle bytes allowed at the peak, so that a steady loop does not move pages for nothing.
-constexpr size_t kSlack = kHugePage;
+/// Idle bytes allowed at the peak, so that a steady loop does not release and fault fine pages for
+/// nothing. Huge pages need none: moving one costs a tenth of writing it.
+constexpr size_t kSlack = 1 * MiB;
 
 /// Below this, one barely used huge page would show in the process's size.
 constexpr size_t kTinyArena = 4 * MiB;

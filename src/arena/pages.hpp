@@ -98,7 +98,7 @@ class Pages {
   bool move_failed_ = false;
   Capabilities capabilities_ = backend_.capabilities();
   /// A program that places blocks faster than it could write them gets a higher ceiling instead.
-  TimeBudget recycling_{0.05, 0.1};
+  TimeBudget recycling_{0.02, 0.1};
   std::vector<std::unique_ptr<Region>> regions_;
 };
 

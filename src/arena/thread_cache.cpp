@@ -9,15 +9,14 @@ constexpr size_t kBinBytes = 3 * MiB;
 
 }  // namespace
 
-ThreadCache::ThreadCache(Arena* arena, unsigned shard) : shard(shard), arena_(arena) {
+ThreadCache::ThreadCache(Arena* arena, unsigned shard) : arena_(arena), shard_(shard) {
   for (unsigned size_class = 0; size_class < kClasses; ++size_class) {
     const auto fitting = static_cast<uint32_t>(kBinBytes / class_size(size_class));
     bins_[size_class].depth = std::min(kDepth, fitting);
   }
 }
 
-ThreadCache* ThreadCache::find(const Arena* arena) noexcept {
-  if (ThreadCache* cache = recent(arena)) return cache;
+ThreadCache* ThreadCache::search(const Arena* arena) noexcept {
   ThreadCache** link = &first_of_thread_;
   while (ThreadCache* cache = *link) {
     const Arena* owner = cache->arena();
@@ -63,7 +62,7 @@ void ThreadCache::refill(unsigned size_class, Blocks& blocks) noexcept {
   Bin& bin = bins_[size_class];
   Slot* const first = slots_[size_class] + bin.count;
   while (bin.count < bin.depth / 2) {
-    const Slot slot = blocks.take_spare(size_class, shard);
+    const Slot slot = blocks.take_spare(size_class, shard_);
     if (slot.record == nullptr) break;
     push(size_class, slot);
   }

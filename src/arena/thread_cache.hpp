@@ -26,29 +26,32 @@ class alignas(64) ThreadCache {
   }
 
   /// The calling thread's cache for `arena`, which becomes the recent one, or null if it has none.
-  static ThreadCache* find(const Arena* arena) noexcept;
+  static ThreadCache* find(const Arena* arena) noexcept {
+    ThreadCache* cache = recent(arena);
+    return cache != nullptr || first_of_thread_ == nullptr ? cache : search(arena);
+  }
 
   /// Null once the arena has let go of it.
   Arena* arena() const noexcept { return arena_.load(std::memory_order_acquire); }
 
   /// Zero if the arena must be asked.
-  uintptr_t try_allocate(unsigned size_class, size_t size, size_t alignment,
-                         Client client) noexcept {
+  ALLOCATOR_INLINE uintptr_t try_allocate(unsigned size_class, size_t size, size_t alignment,
+                                          Client client) noexcept {
     const Visit visit(*this);
-    if (ALLOCATOR_UNLIKELY(!visit.allowed() || ledger.live_bytes() > kUntoldBytes)) return 0;
+    if (ALLOCATOR_UNLIKELY(!visit.allowed() || ledger_.live_bytes() > kUntoldBytes)) return 0;
     const Slot slot = pop(size_class, alignment);
     if (ALLOCATOR_UNLIKELY(slot.record == nullptr)) return 0;
     *slot.record = Record::live(client, size);
-    ledger.count_allocation(client, size);
+    ledger_.count_allocation(client, size);
     return slot.address;
   }
 
   /// False if the arena must be asked.
-  bool try_free(unsigned size_class, Slot slot, Record record) noexcept {
+  ALLOCATOR_INLINE bool try_free(unsigned size_class, Slot slot, Record record) noexcept {
     const Visit visit(*this);
-    if (ALLOCATOR_UNLIKELY(!visit.allowed() || ledger.live_bytes() < floor_)) return false;
+    if (ALLOCATOR_UNLIKELY(!visit.allowed() || ledger_.live_bytes() < floor_)) return false;
     if (ALLOCATOR_UNLIKELY(!push(size_class, slot))) return false;
-    ledger.count_free(record.client(), record.size());
+    ledger_.count_free(record.client(), record.size());
     return true;
   }
 
@@ -60,8 +63,8 @@ class alignas(64) ThreadCache {
   /// Gives every block back. The next free then goes to the arena, which so learns of idle memory.
   void drain(Blocks& blocks) noexcept;
 
-  const unsigned shard;
-  Ledger ledger;
+  unsigned shard() const noexcept { return shard_; }
+  Ledger& ledger() noexcept { return ledger_; }
 
  private:
   friend class ThreadCaches;
@@ -90,16 +93,19 @@ class alignas(64) ThreadCache {
     uint32_t depth;
   };
 
-  Slot pop(unsigned size_class, size_t alignment) noexcept {
+  static ThreadCache* search(const Arena* arena) noexcept;
+
+  ALLOCATOR_INLINE Slot pop(unsigned size_class, size_t alignment) noexcept {
     Bin& bin = bins_[size_class];
     if (ALLOCATOR_UNLIKELY(bin.count == 0)) return {};
     const Slot slot = slots_[size_class][bin.count - 1];
-    if (ALLOCATOR_UNLIKELY((slot.address & (alignment - 1)) != 0)) return {};
+    if (ALLOCATOR_UNLIKELY(alignment > Ranges::kGrain && (slot.address & (alignment - 1)) != 0))
+      return {};
     --bin.count;
     return slot;
   }
 
-  bool push(unsigned size_class, Slot slot) noexcept {
+  ALLOCATOR_INLINE bool push(unsigned size_class, Slot slot) noexcept {
     Bin& bin = bins_[size_class];
     if (ALLOCATOR_UNLIKELY(bin.count == bin.depth)) return false;
     slots_[size_class][bin.count++] = slot;
@@ -112,9 +118,11 @@ class alignas(64) ThreadCache {
   std::atomic<Arena*> arena_;
   std::atomic<bool> busy_{false};
   std::atomic<bool> paused_{false};
+  const unsigned shard_;
   /// A free is cached while the ledger is at least this. Above any value while the cache is empty.
   int64_t floor_ = INT64_MAX;
   ThreadCache* next_of_thread_ = nullptr;
+  Ledger ledger_;
   /// The last bin, of kUncached, has no depth.
   std::array<Bin, kClasses + 1> bins_{};
   /// Not initialised, so that unused classes stay out of memory. The spare slot keeps the tops of

@@ -4,6 +4,7 @@
 
 #define ALLOCATOR_LIKELY(condition) __builtin_expect(static_cast<bool>(condition), true)
 #define ALLOCATOR_UNLIKELY(condition) __builtin_expect(static_cast<bool>(condition), false)
+#define ALLOCATOR_INLINE [[gnu::always_inline]] inline
 
 // One load in place of a call. It puts all the library's thread-local data in the loader's small
 // static reserve, so that data must stay a few words. musl has no such reserve.

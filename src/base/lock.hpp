@@ -1,33 +1,25 @@
 #pragma once
 
-#include <mutex>
+#include <atomic>
+
+#include "base/compiler.hpp"
 
 namespace allocator::core {
 
-inline void pause_processor() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
-
-/// A mutex for sections of some tens of nanoseconds. A waiter backs off for microseconds before it
-/// sleeps, so the holder runs many sections with the data in its own cache.
+/// A lock for sections of some tens of nanoseconds: one atomic instruction to take, none to leave.
+/// Waiters poll, at first spinning and then sleeping.
 class Lock {
  public:
-  void lock() {
-    for (int pauses = 64; pauses <= 1024; pauses *= 2) {
-      if (mutex_.try_lock()) return;
-      for (int i = 0; i < pauses; ++i) pause_processor();
-    }
-    mutex_.lock();
+  void lock() noexcept {
+    if (ALLOCATOR_UNLIKELY(held_.exchange(true, std::memory_order_acquire))) wait_and_lock();
   }
 
-  void unlock() { mutex_.unlock(); }
+  void unlock() noexcept { held_.store(false, std::memory_order_release); }
 
  private:
-  std::mutex mutex_;
+  void wait_and_lock() noexcept;
+
+  std::atomic<bool> held_{false};
 };
 
 }  // namespace allocator::core

@@ -50,6 +50,9 @@ void* allocate_zeroed(void*, size_t count, size_t item_size) {
   if (arena == nullptr) return previous->allocate_zeroed(previous->context, count, item_size);
   size_t size;
   if (__builtin_mul_overflow(count, item_size, &size)) size = SIZE_MAX;
+  if (const uintptr_t address = arena->try_allocate(size, kAlignment, Client::numpy)) {
+    return std::memset(as_pointer(address), 0, size);
+  }
   return block_or_null(size, [arena](size_t n) {
     return arena->allocate_zeroed(n, kAlignment, Client::numpy, ALLOCATOR_STREAM_DEFAULT);
   });

@@ -29,7 +29,7 @@ inline Arena* arena_for(Client client) noexcept {
 
 /// Frees a block in whichever arena it is from. False for memory that is not ours, such as what a
 /// framework allocated before it was hooked.
-inline bool free_if_ours(void* block) noexcept {
+ALLOCATOR_INLINE bool free_if_ours(void* block) noexcept {
   Span* span = AddressMap::find(as_address(block));
   if (ALLOCATOR_UNLIKELY(span == nullptr)) return false;
   span->arena->free(span, as_address(block));

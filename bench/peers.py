@@ -1,0 +1,57 @@
+"""Finds the other allocators, and builds the native parts of the benchmarks."""
+
+import ctypes
+import functools
+import subprocess
+from pathlib import Path
+
+BENCH = Path(__file__).resolve().parent
+BUILD = BENCH.parent / "build" / "bench"
+
+LIBRARIES = {
+    "tcmalloc": "libtcmalloc_minimal.so.*",
+    "jemalloc": "libjemalloc.so.*",
+    "mimalloc": "libmimalloc.so.*",
+}
+TUNED_JEMALLOC = (
+    "thp:always,metadata_thp:auto,oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1"
+)
+
+
+def find(name: str, folder: Path | None) -> Path:
+    for place in (
+        [folder] if folder else [*Path("/usr/lib").glob("*-linux-gnu"), Path("/usr/lib64")]
+    ):
+        if found := sorted(place.glob(LIBRARIES[name])):
+            return found[0].resolve()
+    raise FileNotFoundError(f"no {LIBRARIES[name]}: install it, or pass --peers FOLDER")
+
+
+def build(source: str, *flags: str) -> Path:
+    BUILD.mkdir(parents=True, exist_ok=True)
+    target = BUILD / Path(source).stem
+    language = ["-x", "c"] if source.endswith(".c") else ["-std=c++17"]
+    command = ["g++", "-O2", "-Wall", "-Werror", *language, BENCH / source, "-x", "none", *flags]
+    subprocess.run([*command, "-o", target], check=True)
+    return target
+
+
+@functools.cache
+def environment(name: str, folder: Path | None) -> dict[str, str]:
+    """The variables that make a peer the process's malloc."""
+    if name not in LIBRARIES:
+        return {}
+    library = find(name, folder)
+    if name == "mimalloc" and b" malloc\n" not in subprocess.check_output(["nm", "-D", library]):
+        flags = "-shared", "-fPIC", "-fno-builtin", str(library), f"-Wl,-rpath,{library.parent}"
+        library = build("mimalloc_shim.c", *flags)
+    tuning = {"MALLOC_CONF": TUNED_JEMALLOC} if name == "jemalloc" else {}
+    return {"LD_PRELOAD": str(library), **tuning}
+
+
+def library_of_malloc() -> str:
+    """The file that this process's malloc is in: a preload that failed would go unnoticed."""
+    process = ctypes.CDLL(None)
+    info = (ctypes.c_char_p * 4)()
+    process.dladdr(process.malloc, info)
+    return Path(info[0].decode()).name

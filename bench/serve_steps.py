@@ -1,0 +1,37 @@
+"""serve_steps.py WORKLOAD THREADS: runs one step for each line of input, and prints its cost.
+
+A workload is a file whose `build(threads)` returns `step(i)`, which returns a number.
+"""
+
+import json
+import os
+import re
+import runpy
+import sys
+import time
+from pathlib import Path
+
+import peers
+
+
+def active_allocator() -> str:
+    ours = sys.modules.get("allocator")
+    if ours and ours.default_arena().stats().allocations:
+        states = {hook.state for hook in ours.hooks.status().values()}
+        return "allocator" if states <= {"hooked", "waiting"} else "partly hooked"
+    return peers.library_of_malloc().replace("libc.so", "glibc")
+
+
+def main(workload: str, threads: int) -> None:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # cores differ in speed
+    step = runpy.run_path(workload)["build"](threads)
+    for line in sys.stdin:
+        start = time.perf_counter()
+        result = float(step(int(line)))
+        seconds = time.perf_counter() - start
+        peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+        print(json.dumps([seconds, peak / 1024, result.hex(), active_allocator()]), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
