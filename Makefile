@@ -32,7 +32,8 @@ lint: build $(VENV)/.tools
 	$(BIN)/cython-lint $(CYTHON)
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest allocator --mypy-config-file pyproject.toml
+	$(BIN)/python -m mypy.stubtest allocator --mypy-config-file pyproject.toml \
+		--allowlist tests/stubtest_allowlist.txt
 	$(BIN)/python setup.py --quiet build_ext --build-lib build/lint --build-temp build/lint
 
 format: $(VENV)/.tools
@@ -41,11 +42,12 @@ format: $(VENV)/.tools
 	$(BIN)/clang-format -i $(NATIVE)
 
 # PEERS is a folder with the other allocators' libraries; see docs/benchmarks.md.
+bench: FIND_PEERS = $(if $(PEERS),--peers=$(PEERS))
 bench: build $(VENV)/.tools
-	$(BIN)/pytest bench --timeout 0 $(if $(PEERS),--peers $(PEERS))
-	$(BIN)/python bench/footprint.py
+	$(BIN)/pytest bench --timeout 0 $(FIND_PEERS)
+	$(BIN)/python bench/footprint.py $(FIND_PEERS)
 	$(BIN)/python bench/replay.py bench/traces
-	$(BIN)/python bench/programs.py $(if $(PEERS),--peers $(PEERS))
+	$(BIN)/python bench/programs.py $(FIND_PEERS)
 
 clean:
 	rm -rf build *.egg-info $(VENV)/.built

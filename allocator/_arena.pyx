@@ -70,7 +70,7 @@ cdef class Arena:
         return released
 
     def check(self, *, leaks=False):
-        """Raises MisuseError, naming each fault since the last check; with `leaks`, live blocks too.
+        """Raises MisuseError, naming the faults since the last check; with `leaks`, live blocks.
 
         A debug arena first inspects all its blocks. Others know only of bad frees.
         """

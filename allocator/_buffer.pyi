@@ -1,5 +1,5 @@
 from collections.abc import Iterable
-from typing import Any, Self, SupportsIndex, final
+from typing import Any, Never, Self, SupportsIndex, final
 
 import numpy.typing as npt
 
@@ -7,6 +7,7 @@ from allocator._device import Device
 
 @final
 class Buffer:
+    def __init__(self, *args: Never, **kwargs: Never) -> None: ...
     @property
     def ptr(self) -> int: ...
     @property

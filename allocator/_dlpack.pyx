@@ -9,7 +9,7 @@ from allocator cimport capi
 from allocator._memory cimport Memory, Owner, own_tensor
 from allocator.capi cimport check
 
-from allocator._layout import MOST_DIMENSIONS, Layout, dense, element_of_dlpack
+from allocator import _layout
 
 cdef const char* LEGACY = "dltensor"
 cdef const char* VERSIONED = "dltensor_versioned"
@@ -130,13 +130,13 @@ cdef object read_tensor(const Tensor& tensor, Memory& memory):
     check(capi.allocator_device_from_dlpack(tensor.device_type, tensor.device_id, &memory.device))
     if memory.device != capi.ALLOCATOR_CPU:
         raise BufferError("only cpu tensors can be imported")
-    if not 0 <= tensor.ndim <= MOST_DIMENSIONS:
+    if not 0 <= tensor.ndim <= _layout.MOST_DIMENSIONS:
         raise BufferError(f"a tensor cannot have {tensor.ndim} dimensions")
     shape = tuple([tensor.shape[i] for i in range(tensor.ndim)])
     if min(shape, default=0) < 0:
         raise BufferError(f"shape {shape} has a negative length")
-    element = element_of_dlpack(tensor.code, tensor.bits, tensor.lanes)
+    element = _layout.element_of_dlpack(tensor.code, tensor.bits, tensor.lanes)
     memory.data = tensor.data + tensor.byte_offset
     if tensor.strides == NULL:
-        return dense(element, shape)
-    return Layout(element, shape, tuple([tensor.strides[i] for i in range(tensor.ndim)]))
+        return _layout.dense(element, shape)
+    return _layout.Layout(element, shape, tuple([tensor.strides[i] for i in range(tensor.ndim)]))

@@ -1,9 +1,9 @@
-// churn ALLOCATOR SIZE LIVE THREADS
+// churn ALLOCATOR SIZE LIVE THREADS (random | oldest)
 //
 // Each thread holds LIVE blocks with sizes from SIZE / 2 to SIZE, aligned to 64 bytes and never
 // touched. The program first prints the library that serves them. Then, for each number on standard
-// input, every thread replaces that many of its blocks at random, and the nanoseconds for one free
-// and one allocation are printed.
+// input, every thread replaces that many of its blocks, at random or oldest first, and the
+// nanoseconds for one free and one allocation are printed.
 #include <dlfcn.h>
 #include <pthread.h>
 
@@ -64,33 +64,40 @@ struct Malloc {
 /// Scales 32 random bits to a number below `bound`, without a division.
 size_t below(uint32_t bits, size_t bound) { return bits * bound >> 32; }
 
+struct Position {
+  uint64_t state;
+  size_t oldest;
+};
+
 template <typename Allocator>
-void replace_blocks(const Allocator& allocator, std::vector<void*>& blocks, size_t size,
-                    uint64_t& seed, size_t count) {
-  uint64_t state = seed;
+Position replace_blocks(const Allocator& allocator, std::vector<void*>& blocks, size_t size,
+                        bool at_random, Position position, size_t count) {
+  auto [state, oldest] = position;
   for (size_t i = 0; i < count; ++i) {
     state = state * 6364136223846793005 + 1442695040888963407;
-    void*& block = blocks[below(static_cast<uint32_t>(state >> 32), blocks.size())];
+    if (++oldest == blocks.size()) oldest = 0;
+    void*& block =
+        blocks[at_random ? below(static_cast<uint32_t>(state >> 32), blocks.size()) : oldest];
     allocator.free(block);
     block = allocator.allocate(size - below(static_cast<uint32_t>(state >> 12), size / 2));
     if (block == nullptr) std::exit(1);
   }
-  seed = state;
+  return {state, oldest};
 }
 
 template <typename Allocator>
-void serve(size_t size, size_t live, unsigned thread_count) {
+void serve(size_t size, size_t live, unsigned thread_count, bool at_random) {
   const Allocator allocator;
   pthread_barrier_t barrier;
   pthread_barrier_init(&barrier, nullptr, thread_count + 1);
   size_t count = 0;
   std::vector<std::thread> threads;
   for (uint64_t i = 0; i < thread_count; ++i) {
-    threads.emplace_back([&, seed = i]() mutable {
+    threads.emplace_back([&, position = Position{i, 0}]() mutable {
       std::vector<void*> blocks(live);
       for (void*& block : blocks) block = allocator.allocate(size * 3 / 4);
       for (size_t todo = 4 * live; todo != 0; todo = count) {
-        replace_blocks(allocator, blocks, size, seed, todo);
+        position = replace_blocks(allocator, blocks, size, at_random, position, todo);
         pthread_barrier_wait(&barrier);  // done
         pthread_barrier_wait(&barrier);  // the next count is there
       }
@@ -116,10 +123,11 @@ void serve(size_t size, size_t live, unsigned thread_count) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc != 5) return 2;
+  if (argc != 6) return 2;
   const std::string name = argv[1];
   const auto run = name == "allocator"  ? serve<Ours>
                    : name == "mimalloc" ? serve<Mimalloc>
                                         : serve<Malloc>;
-  run(std::stoul(argv[2]), std::stoul(argv[3]), static_cast<unsigned>(std::stoul(argv[4])));
+  run(std::stoul(argv[2]), std::stoul(argv[3]), static_cast<unsigned>(std::stoul(argv[4])),
+      std::string(argv[5]) == "random");
 }

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import subprocess
+import sys
 from pathlib import Path
 
 BENCH = Path(__file__).resolve().parent
@@ -16,6 +17,19 @@ LIBRARIES = {
 TUNED_JEMALLOC = (
     "thp:always,metadata_thp:auto,oversize_threshold:0,dirty_decay_ms:-1,muzzy_decay_ms:-1"
 )
+
+
+OUR_OPTIONS = {"allocator": [], "allocator --no-huge-pages": ["--no-huge-pages"]}
+
+
+def add_option(add_argument) -> None:
+    add_argument("--peers", type=Path, help="a folder with the peers' libraries")
+
+
+def python(name: str) -> list[str]:
+    """The command that starts a contender's interpreter."""
+    runner = ["-m", "allocator", "run", *OUR_OPTIONS[name]] if name in OUR_OPTIONS else []
+    return [sys.executable, *runner]
 
 
 def find(name: str, folder: Path | None) -> Path:
@@ -49,9 +63,18 @@ def environment(name: str, folder: Path | None) -> dict[str, str]:
     return {"LD_PRELOAD": str(library), **tuning}
 
 
-def library_of_malloc() -> str:
-    """The file that this process's malloc is in: a preload that failed would go unnoticed."""
+def active_allocator() -> str:
+    """What serves this process: a preload or a hook that failed would otherwise go unnoticed."""
+    ours = sys.modules.get("allocator")
+    if ours and ours.default_arena().stats().allocations:
+        states = {hook.state for hook in ours.hooks.status().values()}
+        return "allocator" if states <= {"hooked", "waiting"} else "partly hooked"
     process = ctypes.CDLL(None)
     info = (ctypes.c_char_p * 4)()
     process.dladdr(process.malloc, info)
-    return Path(info[0].decode()).name
+    return Path(info[0].decode()).name.replace("libc.so", "glibc")
+
+
+def require_active(name: str, active: str) -> None:
+    if name.split()[0] not in active:
+        sys.exit(f"{name} was not active: {active} was")

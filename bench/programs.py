@@ -23,7 +23,6 @@ WARM_UP = 3
 WORKLOADS = peers.BENCH / "workloads"
 #: Controls, which stay out of the mean.
 APART = ("np_small", "torch_sparse")
-OUR_OPTIONS = {"allocator": [], "allocator --no-huge-pages": ["--no-huge-pages"]}
 
 
 class Step(NamedTuple):
@@ -42,8 +41,7 @@ def start(name: str, workload: Path, threads: int, folder: Path | None) -> subpr
     environment = os.environ | peers.environment(name, folder)
     environment |= {f"{pool}_NUM_THREADS": str(threads) for pool in ("OMP", "OPENBLAS", "MKL")}
     environment["OMP_WAIT_POLICY"] = "passive"  # a waiting contender must not spin
-    runner = ["-m", "allocator", "run", *OUR_OPTIONS[name]] if name in OUR_OPTIONS else []
-    command = [sys.executable, *runner, peers.BENCH / "serve_steps.py", workload, str(threads)]
+    command = [*peers.python(name), peers.BENCH / "serve_steps.py", workload, str(threads)]
     pipe = subprocess.PIPE
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
 
@@ -59,8 +57,7 @@ def race(children: dict[str, subprocess.Popen], rounds: int) -> dict[str, Ratios
 
     base, ratios = steps["glibc"], {}
     for name, own in steps.items():
-        if name.split()[0] not in own[-1].active:
-            sys.exit(f"{name} was not active: {own[-1].active} was")
+        peers.require_active(name, own[-1].active)
         if [step.result for step in own] != [step.result for step in base]:
             sys.exit(f"{name} changed the results")
         paired = [b.seconds / o.seconds for b, o in zip(base, own, strict=True)]
@@ -96,8 +93,8 @@ def print_row(label: str, row: dict[str, Ratios]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", type=Path, default=sorted(WORKLOADS.glob("*.py")))
-    parser.add_argument("--peers", type=Path, help="a folder with the peers' libraries")
-    rivals = [*peers.LIBRARIES, *OUR_OPTIONS]
+    peers.add_option(parser.add_argument)
+    rivals = [*peers.LIBRARIES, *peers.OUR_OPTIONS]
     parser.add_argument("--rivals", nargs="+", choices=rivals, default=list(peers.LIBRARIES))
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=15)

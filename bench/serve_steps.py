@@ -14,14 +14,6 @@ from pathlib import Path
 import peers
 
 
-def active_allocator() -> str:
-    ours = sys.modules.get("allocator")
-    if ours and ours.default_arena().stats().allocations:
-        states = {hook.state for hook in ours.hooks.status().values()}
-        return "allocator" if states <= {"hooked", "waiting"} else "partly hooked"
-    return peers.library_of_malloc().replace("libc.so", "glibc")
-
-
 def main(workload: str, threads: int) -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # cores differ in speed
     step = runpy.run_path(workload)["build"](threads)
@@ -30,7 +22,9 @@ def main(workload: str, threads: int) -> None:
         result = float(step(int(line)))
         seconds = time.perf_counter() - start
         peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-        print(json.dumps([seconds, peak / 1024, result.hex(), active_allocator()]), flush=True)
+        print(
+            json.dumps([seconds, peak / 1024, result.hex(), peers.active_allocator()]), flush=True
+        )
 
 
 if __name__ == "__main__":

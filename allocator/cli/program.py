@@ -1,7 +1,7 @@
 """How `run` and `compare` start the user's program.
 
-It gets a real interpreter of its own, so it cannot tell the difference. The arena comes in through a
-`sitecustomize` on PYTHONPATH, which also reaches the workers that it spawns.
+It gets a real interpreter of its own, so it cannot tell the difference. The arena comes in through
+a `sitecustomize` on PYTHONPATH, which also reaches the workers that it spawns.
 """
 
 import argparse

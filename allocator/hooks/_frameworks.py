@@ -15,7 +15,7 @@ from allocator.hooks._imports import ImportWatcher
 
 
 class Adapter(Protocol):
-    """What a framework's module offers. `attach` raises if a probe fails, having changed nothing."""
+    """A framework's module. `attach` raises if a probe fails, having changed nothing."""
 
     OLDEST: tuple[int, int]
     NEWEST: tuple[int, int]

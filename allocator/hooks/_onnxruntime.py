@@ -39,7 +39,7 @@ def _make_sessions_share(ort: ModuleType) -> None:
 
 
 def _excuse_cpu_from_shrinking(run_options: Any) -> None:
-    """A run fails if it is to shrink an arena that is not ONNX Runtime's. Ours shrinks by itself."""
+    """A run fails if it is to shrink a foreign arena. Ours shrinks by itself."""
     add_entry = run_options.add_run_config_entry
 
     @functools.wraps(add_entry)

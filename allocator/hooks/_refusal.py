@@ -11,7 +11,7 @@ _NUMPYS_WORDS = ("", "cannot allocate memory for array")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error`, or what it was raised from, is an arena's refusal in any framework's form."""
+    """Whether `error`, or its cause, is an arena's refusal in any framework's form."""
     seen = []
     cause: BaseException | None = error
     while cause is not None and cause not in seen:

@@ -46,9 +46,9 @@ def install(
 ) -> dict[str, Hook]:
     """Sends frameworks to the default arena, whether they are imported before or after.
 
-    `frameworks` are among `numpy`, `torch` and `onnxruntime`; all by default. A further call adds to
-    them. The other arguments set those of the default arena, and None leaves one as it is. `limit`
-    may map devices to sizes. Returns `status()`.
+    `frameworks` are among `numpy`, `torch` and `onnxruntime`; all by default. A further call adds
+    to them. The other arguments set those of the default arena, and None leaves one as it is.
+    `limit` may map devices to sizes. Returns `status()`.
     """
     names = _frameworks.select(_frameworks.ADAPTERS if frameworks is None else frameworks)
     host = default_arena("cpu")

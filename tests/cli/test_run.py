@@ -1,0 +1,139 @@
+import json
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from support import MiB, cli, run
+
+SELF_PORTRAIT = """
+import pickle, signal, sys
+class Local: pass
+print(__name__, sys.argv, sys.path, sys.flags, globals().get("__file__"), __package__)
+print(type(pickle.loads(pickle.dumps(Local()))), [signal.getsignal(n) for n in (2, 13, 15)])
+print(repr(sys.stdin.read()))
+"""
+
+
+def assert_runs_as_python_does(folder, *program, flags=(), **options):
+    options = {"status": None, "cwd": folder, "input": "from stdin", **options}
+    theirs = run(sys.executable, *flags, *program, **options)
+    ours = run(sys.executable, *flags, "-m", "allocator", "run", *program, **options)
+    assert theirs.stdout or theirs.returncode
+    assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
+    assert ours.stderr == theirs.stderr
+
+
+@pytest.mark.parametrize("program", ["app/tool.py", "app", "-m app.tool", "-m app", "-mapp"])
+def test_the_program_sees_what_it_would_under_python(tmp_path, program):
+    (tmp_path / "app").mkdir()
+    for name in ("tool.py", "__main__.py"):
+        (tmp_path / "app" / name).write_text(SELF_PORTRAIT)
+    assert_runs_as_python_does(tmp_path, *program.split(), "--limit", "a b", "--", "-h", "")
+
+
+@pytest.mark.parametrize("flag", ["-O", "-I", "-Werror"])
+def test_interpreter_flags_carry_over(tmp_path, flag):
+    code = "import sys; print(__debug__, sys.path, sys.warnoptions)"
+    assert_runs_as_python_does(tmp_path, "-c", code, flags=[flag], env={"PYTHONPATH": "/a:/b"})
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "raise SystemExit(7)",
+        "raise SystemExit('a message')",
+        "def f(): 1 / 0\nf()",
+        "raise KeyboardInterrupt",
+        "import os; os.abort()",
+        "not valid python",
+    ],
+)
+def test_status_and_tracebacks_are_pythons(tmp_path, ending):
+    (tmp_path / "script.py").write_text(ending)
+    assert_runs_as_python_does(tmp_path, "script.py")
+
+
+def test_the_users_own_sitecustomize_still_runs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("mark = 'customised'")
+    code = "import sys; print(sys.modules['sitecustomize'].mark)"
+    assert_runs_as_python_does(tmp_path, "-c", code, env={"PYTHONPATH": str(tmp_path)})
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signals_reach_the_program(number):
+    code = "import time; print(flush=True); time.sleep(60)"
+    command = [Path(sys.executable).with_name("allocator"), "run", "-c", code]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+    ) as child:
+        child.stdout.readline()
+        child.send_signal(number)
+    assert child.returncode == -number
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_get_the_arena_and_its_limit(tmp_path, method):
+    script = """
+        import multiprocessing, sys
+        import numpy as np
+
+        def work(_):
+            array = np.ones(1 << 20)
+            stats = sys.modules["allocator"].default_arena().stats()
+            return stats.live_bytes >= array.nbytes, stats.limit_bytes
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context(sys.argv[1]).Pool(2) as pool:
+                print(set(pool.map(work, range(4))))
+    """
+    (tmp_path / "script.py").write_text(textwrap.dedent(script))
+    result = cli("run", "--limit", "64MiB", "--stats", tmp_path / "script.py", method)
+    assert result.stdout == f"{{(True, {64 * MiB})}}\n"
+    assert result.stderr.count("peak live") == 1
+
+
+def test_statistics_follow_even_an_exception():
+    result = cli("run", "--stats", "-c", "import numpy; numpy.ones(1 << 20); 1 / 0", status=1)
+    *_, total, numpy, torch, _ = result.stderr.splitlines()
+    assert total.startswith("allocator: peak live 8 MiB")
+    assert numpy.split()[:3] == ["numpy", "8", "MiB"]
+    assert torch.split() == ["torch", "not", "imported"]
+
+
+def test_options_reach_the_arena():
+    code = (
+        "import allocator, numpy; a = allocator.default_arena(); print(a.idle_delay, a.huge_pages)"
+    )
+    options = "--idle-delay=inf", "--no-huge-pages", "--frameworks", "numpy,torch", "--limit=1 gb"
+    result = cli("run", *options, "--json", "-c", code)
+    report = json.loads(result.stderr)
+    assert result.stdout == "None False\n"
+    assert report["hooks"] == {"numpy": "hooked", "torch": "waiting", "onnxruntime": "off"}
+    assert report["stats"]["limit_bytes"] == 10**9
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "name the program"),
+        ("missing.py", "cannot open 'missing.py'"),
+        ("--limit lots -c print(1)", "'lots' is not a size"),
+        ("--frameworks jax -c print(1)", "unknown framework 'jax'"),
+        ("--idle-delay=-1 -c print(1)", "idle delay"),
+        ("--limt=1G -c print(1)", "--limt"),
+    ],
+)
+@pytest.mark.parametrize("command", ["run", "compare"])
+def test_bad_input_stops_before_the_program_starts(command, words, cause):
+    result = cli(command, *words.split(), status=2)
+    assert (result.stdout, cause in result.stderr, "Traceback" in result.stderr) == (
+        "",
+        True,
+        False,
+    )
