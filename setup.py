@@ -61,11 +61,20 @@ class BuildExtensions(build_ext):
             command = getattr(self.compiler, name, [])
             command[:] = [word for word in command if not word.startswith("-Wl,-rpath")]
         library, *bindings = self.extensions
-        self.build_extension(library)
+        self.build_with_every_core(library)
         for extension in bindings:
             extension.library_dirs.append(str(Path(self.build_lib, "allocator", "lib")))
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(self.build_extension, bindings))
+
+    def build_with_every_core(self, extension: Extension) -> None:
+        compile_in_turn = self.compiler.compile
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            self.compiler.compile = lambda sources, **options: list(
+                pool.map(lambda source: compile_in_turn([source], **options)[0], sources)
+            )
+            self.build_extension(extension)
+        del self.compiler.compile
 
 
 class BuildPython(build_py):

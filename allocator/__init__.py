@@ -1,7 +1,14 @@
 """One memory layer for a whole machine-learning process. Importing it imports no framework."""
 
+try:
+    from allocator._arena import Arena, default_arena, library_version
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"{__path__[0]} holds allocator's sources, which are not built: start Python from another "
+        "folder, or install with `pip install --editable .`"
+    ) from error
+
 from allocator import hooks
-from allocator._arena import Arena, default_arena, library_version
 from allocator._buffer import Buffer, from_dlpack
 from allocator._device import Device, device_for
 from allocator._errors import DeviceUnavailableError, MisuseError, OutOfMemoryError

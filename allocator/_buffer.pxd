@@ -1,12 +1,13 @@
 cimport cython
 
-from allocator._memory cimport Memory
+from allocator._memory cimport Memory, Owner
 from allocator.capi cimport allocator_arena, allocator_stream
 
 
 @cython.final
 cdef class Buffer:
     cdef Memory memory
+    cdef Owner held_until_dropped
     cdef bint is_open
     cdef readonly Py_ssize_t nbytes
     # None for plain bytes, which keeps allocation cheap.

@@ -17,10 +17,13 @@ from allocator.capi cimport allocator_arena, allocator_stream, check
 from allocator._layout import element_named, fit, of_bytes
 
 
-# What a memoryview holds, so that it outlives close().
-cdef cppclass Loan:
-    Owner owner
-    vector[Py_ssize_t] dimensions
+@cython.final
+@cython.internal
+cdef class Loan:
+    """What a user of the buffer protocol holds in place of the buffer, so as to outlive close()."""
+
+    cdef Owner owner
+    cdef vector[Py_ssize_t] dimensions
 
 
 @cython.final
@@ -103,12 +106,14 @@ cdef class Buffer:
         if not has_order(layout, flags):
             raise BufferError("the buffer is not contiguous in the order that was asked for")
 
-        cdef vector[Py_ssize_t] dimensions = layout.shape + layout.byte_strides
-        cdef Loan* loan = new Loan()
+        # This is how np.ndarray(buffer=...) asks. It ends the loan at once, and holds only us.
+        if flags & ~protocol.PyBUF_WRITABLE == protocol.PyBUF_ANY_CONTIGUOUS:
+            self.held_until_dropped = memory.owner
+        cdef Loan loan = Loan.__new__(Loan)
         loan.owner = memory.owner
-        loan.dimensions.swap(dimensions)
-        view.internal = loan
-        view.obj = self
+        loan.dimensions = layout.shape + layout.byte_strides
+        view.obj = loan
+        view.internal = NULL
         view.buf = memory.data
         view.len = self.nbytes
         view.readonly = memory.readonly
@@ -126,8 +131,7 @@ cdef class Buffer:
             view.strides = loan.dimensions.data() + view.ndim
 
     def __releasebuffer__(self, Py_buffer* view):
-        cdef Loan* loan = <Loan*>view.internal
-        del loan
+        pass  # being here makes np.frombuffer hold the loan
 
     def __array__(self, dtype=None, copy=None):
         # NumPy hides the buffer protocol's errors, and would wrap us in an array of objects.

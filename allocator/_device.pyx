@@ -19,6 +19,8 @@ cdef class Device:
         if isinstance(name, Device):
             self.value = (<Device>name).value
         else:
+            if type(name).__module__ == "torch":
+                name = str(name)
             check(capi.allocator_device_parse(c_string(name, "device"), &self.value))
 
     @property

@@ -16,7 +16,8 @@ cdef extern from "hooks/hooks.h" nogil:
     bint allocator_private_is_routed(uint32_t client)
     allocator_status allocator_private_attach_numpy(void* previous, void** handler)
     void allocator_private_name_numpy_handler(bint ours)
-    size_t allocator_private_numpy_refusal(bint forget)
+    bint allocator_private_claim_numpy_refusal(size_t size)
+    size_t allocator_private_unclaimed_numpy_refusals()
     allocator_status allocator_private_attach_torch(const char* path)
 
 

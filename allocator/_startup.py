@@ -1,8 +1,10 @@
 """What `allocator run` tells the interpreter that it starts, and what that then does."""
 
 import atexit
+import contextlib
 import os
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from allocator import hooks
@@ -45,6 +47,18 @@ def start() -> None:
         atexit.register(_report, style, os.getpid())
 
 
+def give_way_to_the_program(imported: set[str]) -> None:
+    """A program's own `token.py` hides the standard one, unless that has been imported already."""
+    script = Path(sys.argv[0])
+    if sys.flags.safe_path:
+        return
+    folder = script if script.is_dir() else script.resolve().parent  # "-m" and "-c" give "."
+    with contextlib.suppress(OSError):
+        for name in imported - {"allocator"}:
+            if (folder / f"{name}.py").exists() or (folder / name / "__init__.py").exists():
+                del sys.modules[name]
+
+
 def _report(style: str, process: int) -> None:
     if os.getpid() != process:
         return
@@ -63,6 +77,10 @@ def _report(style: str, process: int) -> None:
     for name, hook in status.items():
         usage = stats.frameworks[name]
         used = f"{format_size(usage.allocated_bytes)} in {usage.allocations:,} allocations"
-        words = {"hooked": used, "waiting": "not imported", "off": "not hooked"}
+        words = {
+            "hooked": used,
+            "waiting": "imported past our hook" if hook.version else "not imported",
+            "off": used if usage.allocations else "not hooked",
+        }
         lines.append(f"  {name:12} {words.get(hook.state, f'left alone: {hook.reason}')}")
     print("allocator:", "\n".join(lines), file=sys.__stderr__)

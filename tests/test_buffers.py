@@ -70,6 +70,24 @@ def test_memory_lives_until_its_last_holder_goes_in_any_order(arena, order):
     assert (arena.stats().live_bytes, arena.stats().faults) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    "consumer",
+    [
+        lambda buffer: np.ndarray(MiB, "u1", buffer=buffer),
+        lambda buffer: np.frombuffer(buffer, "u1"),
+        lambda buffer: torch.frombuffer(buffer, dtype=torch.uint8),
+        lambda buffer: (ctypes.c_uint8 * MiB).from_buffer(buffer),
+    ],
+)
+def test_consumers_that_end_their_loan_early_still_keep_the_memory(arena, consumer):
+    with fill(arena.allocate(MiB), 5) as buffer:
+        array = consumer(buffer)
+    del buffer
+    assert (arena.stats().live_bytes, array[MiB - 1]) == (MiB, 5)
+    del array
+    assert arena.stats().live_bytes == 0
+
+
 def test_a_tensor_outlives_the_arena():
     tensor = torch.from_dlpack(fill(Arena().allocate("8MiB"), 3))
     gc.collect()

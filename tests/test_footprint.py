@@ -77,6 +77,43 @@ def test_a_growing_array_is_not_copied():
     assert proc_bytes("VmHWM") < before + 300 * MiB
 
 
+@pytest.mark.parametrize("occasion", ["trim", "idle time", "growth", "limit"])
+@pytest.mark.parametrize("size", [200 * KiB, 588 * KiB, 3 * MiB])
+@in_fresh_process
+def test_survivors_do_not_keep_the_memory_between_them(size, occasion):
+    from allocator import Arena
+
+    arena = Arena(limit="260MiB" if occasion == "limit" else None, idle_delay=None)
+    before = rss()
+    kept = [fill(arena.allocate(size), 1) for _ in range(240 * MiB // size)][::4]
+    if occasion == "trim":
+        arena.trim()
+    elif occasion == "idle time":
+        arena.idle_delay = 0.1
+    else:
+        kept.append(fill(arena.allocate("160MiB"), 1))
+    allowed = arena.stats().live_bytes + 32 * MiB
+    eventually(lambda: arena.stats().reserved_bytes < allowed)
+    assert rss() < before + allowed + 4 * MiB
+    fresh = [fill(arena.allocate(size, zeroed=True), 2) for _ in range(8)]
+    assert all(is_filled(block, 1) for block in kept)
+    assert all(is_filled(block, 2) for block in fresh)
+
+
+@in_fresh_process
+def test_under_ulimit_v_addresses_are_neither_wasted_nor_hoarded():
+    import resource
+
+    from allocator import Arena
+
+    room = proc_bytes("VmSize") + 800 * MiB
+    resource.setrlimit(resource.RLIMIT_AS, (room, room))
+    arena = Arena(idle_delay=None)
+    blocks = [arena.allocate("5MiB") for _ in range(150)]
+    del blocks
+    assert len(bytes(600 * MiB)) == 600 * MiB
+
+
 @in_fresh_process
 def test_a_tiny_program_stays_tiny():
     from allocator import Arena

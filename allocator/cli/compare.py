@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +15,23 @@ from allocator._sizes import format_size
 from allocator.cli import program
 
 _SHOWN_ERROR_BYTES = 4000
+
+# A process's peak RSS starts from its parent's, so the parent must be smaller than any program.
+_METER = """
+import posix, sys, time
+output, *command = sys.argv[1:]
+redirect = [(posix.POSIX_SPAWN_DUP2, int(output), 1)]
+start = time.perf_counter()
+child = posix.posix_spawn(command[0], command, posix.environ, file_actions=redirect)
+_, status, used = posix.wait4(child, 0)
+print([
+    posix.waitstatus_to_exitcode(status),
+    time.perf_counter() - start,
+    used.ru_utime + used.ru_stime,
+    used.ru_maxrss * 1024,
+    used.ru_minflt + used.ru_majflt,
+])
+"""
 
 
 class Cost(NamedTuple):
@@ -40,6 +56,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.repeat < 1:
         raise ValueError(f"--repeat must be 1 or more, not {arguments.repeat}")
+    if arguments.program[:1] == ["-"]:
+        raise ValueError("a program on standard input cannot be run twice; save it as a file")
     command = program.command(arguments.program)
     # The arena goes first, so that a cold disk cache cannot flatter it.
     sides = {"with": program.arena_environment(arguments), "without": program.plain_environment()}
@@ -77,26 +95,22 @@ def execute(arguments: argparse.Namespace) -> int:
 def _measure(command: list[str], environment: dict[str, str]) -> tuple[Cost, bytes]:
     """Returns the cost of one run, and a digest of what it printed."""
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        start = time.perf_counter()
-        with subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=errors
-        ) as child:
-            _, status, usage = os.wait4(child.pid, 0)
-            child.returncode = code = os.waitstatus_to_exitcode(status)
-        seconds = time.perf_counter() - start
+        meter = [sys.executable, "-I", "-S", "-c", _METER, str(output.fileno()), *command]
+        reading = subprocess.check_output(
+            meter,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stderr=errors,
+            pass_fds=[output.fileno()],
+        )
+        code, *figures = json.loads(reading)
         if code != 0:
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - _SHOWN_ERROR_BYTES))
             ending = f"ended with status {code}" if code > 0 else f"was killed by signal {-code}"
             text = errors.read().decode(errors="replace")
             raise ProgramError(f"the program {ending}\n{text}".rstrip())
         output.seek(0)
-        cost = Cost(
-            seconds,
-            usage.ru_utime + usage.ru_stime,
-            usage.ru_maxrss * 1024,
-            usage.ru_minflt + usage.ru_majflt,
-        )
-        return cost, hashlib.file_digest(output, "sha256").digest()
+        return Cost(*figures), hashlib.file_digest(output, "sha256").digest()
 
 
 def _print_table(plain: Cost, ours: Cost) -> None:

@@ -63,6 +63,8 @@ def command(program: list[str]) -> list[str]:
     # These two would ignore our PYTHONPATH; plain_environment() has their effect instead.
     flags = [flag for flag in flags if flag not in ("-E", "-I")]
     flags += ["-s", "-P"] if sys.flags.isolated else []
+    for name, value in sys._xoptions.items():
+        flags += ["-X", name if value is True else f"{name}={value}"]
     flags += ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
     return [sys.executable, *flags, *program]
 

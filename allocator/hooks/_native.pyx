@@ -46,10 +46,14 @@ def attach_numpy(api):
     PyCapsule_SetPointer(capsule, ours)
 
 
-def numpy_refusal(*, forget):
-    """The size and the reason, if NumPy was refused in this thread."""
-    size = core.allocator_private_numpy_refusal(forget)
-    return (size, allocator_last_error().decode(errors="replace")) if size else None
+def claim_numpy_refusal(size):
+    """The reason, if NumPy was just refused `size` bytes in this thread."""
+    if 0 < size < 1 << 64 and core.allocator_private_claim_numpy_refusal(size):
+        return allocator_last_error().decode(errors="replace")
+
+
+def unclaimed_numpy_refusals():
+    return core.allocator_private_unclaimed_numpy_refusals()
 
 
 def attach_torch(library):

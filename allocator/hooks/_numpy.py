@@ -23,9 +23,8 @@ def _add_our_reason(error_class: Any) -> None:
 
     def initialise_with_reason(error: Any, *arguments: object) -> None:
         initialise(error, *arguments)
-        refusal = _native.numpy_refusal(forget=True)
-        if refusal and refusal[0] == error._total_size:
-            error._allocator_reason = refusal[1]
+        if reason := _native.claim_numpy_refusal(error._total_size):
+            error._allocator_reason = reason
 
     def describe_with_reason(error: Any) -> str:
         reason = getattr(error, "_allocator_reason", None)

@@ -7,6 +7,7 @@ from allocator.hooks import _native
 PREFIX = "allocator: out of memory: "
 
 # In a few places, such as `resize` and the work space of a sort, NumPy has its own fixed words.
+# Those are taken for ours once the process has had such a refusal.
 _NUMPYS_WORDS = ("", "cannot allocate memory for array")
 
 
@@ -18,7 +19,7 @@ def is_out_of_memory(error: BaseException) -> bool:
         if isinstance(cause, OutOfMemoryError) or PREFIX in str(cause):
             return True
         if type(cause) is MemoryError and str(cause) in _NUMPYS_WORDS:
-            return _native.numpy_refusal(forget=False) is not None
+            return _native.unclaimed_numpy_refusals() > 0
         seen.append(cause)
         cause = getattr(cause, "__cause__", None)
     return False

@@ -174,8 +174,8 @@ ALLOCATOR_API void allocator_arena_reset_peaks(allocator_arena* arena);
 #define ALLOCATOR_MAX_ALIGNMENT (2 * 1024 * 1024)
 
 /** `alignment` is 0 or a power of two up to ALLOCATOR_MAX_ALIGNMENT; every block has at least
- *  ALLOCATOR_MIN_ALIGNMENT. Zero bytes give a pointer that is not null and takes no memory.
- *  On failure `*block` is left as it was. */
+ *  ALLOCATOR_MIN_ALIGNMENT. Zero bytes give a pointer that is not null, and is no block: it takes
+ * no memory and does not keep the arena alive. On failure `*block` is left as it was. */
 ALLOCATOR_API allocator_status allocator_allocate(allocator_arena* arena, size_t size,
                                                   size_t alignment, allocator_stream stream,
                                                   void** block);

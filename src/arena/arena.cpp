@@ -19,9 +19,10 @@ Arena::Call::~Call() {
   Arena& arena = arena_;
   const Pages& pages = arena.heap_.pages();
   const bool finished = arena.closed_ && arena.ledger_.live_blocks() == 0;
-  const bool needs_tending = !arena.tended_ && (arena.has_cached_ || pages.idle_bytes() != 0) &&
-                             pages.reserved_bytes() >= kLeastTended &&
-                             std::isfinite(arena.idle_delay_);
+  const bool needs_tending =
+      !arena.tended_ &&
+      (arena.has_cached_ || arena.unsettled_rounds_ != 0 || pages.idle_bytes() != 0) &&
+      pages.reserved_bytes() >= kLeastTended && std::isfinite(arena.idle_delay_);
   if (needs_tending) {
     arena.tended_ = true;
     arena.last_tended_ = read_clock();
@@ -100,6 +101,7 @@ void Arena::free(uintptr_t address) noexcept {
   ThreadCache* cache = own_cache(cacheable);
   ledger_.count_free(record->client(), size_of(*span, *record, address));
   *record = Record::free();
+  unsettled_rounds_ = 2;
   if (debugger_ != nullptr) {
     debugger_->hold(address);
   } else if (cacheable && cache != nullptr) {
@@ -107,6 +109,7 @@ void Arena::free(uintptr_t address) noexcept {
     has_cached_ = true;
   } else {
     blocks_.give_back(address);
+    if (heap_.pages().hoards_addresses()) heap_.release_idle(false);
   }
 }
 
@@ -152,6 +155,9 @@ Slot Arena::take(Request& request, unsigned shard) {
   };
   if (attempt(Effort::reuse)) return slot;
   if (has_cached_ && draining_.has_credit()) draining_.spend([&] { drain_caches(); });
+  if (unsettled_rounds_ != 0 && is_fragmented() && hollowing_.has_credit()) {
+    hollowing_.spend([&] { heap_.hollow_out(false); });
+  }
   if (attempt(Effort::grow)) return slot;
   release_all_idle();
   if (attempt(Effort::grow)) return slot;
@@ -189,12 +195,15 @@ void Arena::refuse(size_t size, Refusal refusal) {
   ++failures_;
   settle_ledger();
   const Pages& pages = heap_.pages();
+  const bool only_pages_exceed = size <= saturating_subtract(pages.limit(), pages.reserved_bytes());
   throw Error(ALLOCATOR_OUT_OF_MEMORY,
               device_name(device_) + " cannot allocate " + format_size(size) + ": " +
                   format_size(static_cast<size_t>(ledger_.live_bytes())) + " live, " +
                   format_size(pages.reserved_bytes()) + " reserved, " +
                   (pages.limit() == SIZE_MAX ? "no limit" : "limit " + format_size(pages.limit())) +
-                  (refusal == Refusal::system ? "; the system refused" : ""));
+                  (refusal == Refusal::system ? "; the system refused"
+                   : only_pages_exceed        ? "; memory is reserved in whole pages"
+                                              : ""));
 }
 
 /// Also brings the arena's live bytes up to date with the thread's, which keeps the peak exact.

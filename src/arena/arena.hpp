@@ -102,6 +102,7 @@ class Arena {
   void drain_caches() noexcept;
   void settle_ledger() noexcept;
   void release_all_idle() noexcept;
+  bool is_fragmented() noexcept;
   std::string describe_leaks();
 
   // For the registry, which holds its own lock:
@@ -121,6 +122,8 @@ class Arena {
   bool closed_ = false;
   /// Whether a thread has cached a block since the last drain.
   bool has_cached_ = false;
+  /// Rounds of tending until the holes that frees have left are old enough to release.
+  int unsettled_rounds_ = 0;
   /// Whether the registry knows that there is idle memory to tend.
   bool tended_ = false;
   std::unique_ptr<Debugger> debugger_;
@@ -130,6 +133,7 @@ class Arena {
   ThreadCaches caches_;
   /// Caches are drained before the arena grows, unless they refill so fast that they are needed.
   TimeBudget draining_{0.01, 0.005};
+  TimeBudget hollowing_{0.01, 0.05};
   double idle_delay_;
   double last_tended_ = 0;
   uint64_t failures_ = 0;

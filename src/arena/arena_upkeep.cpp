@@ -140,6 +140,15 @@ void Arena::release_all_idle() noexcept {
   drain_caches();
   if (debugger_ != nullptr) debugger_->hold_at_most(0);
   heap_.release_idle(false);
+  heap_.hollow_out(false);
+  unsettled_rounds_ = 0;
+}
+
+/// Whether enough is stranded in used pages to be worth breaking them up for, unasked.
+bool Arena::is_fragmented() noexcept {
+  const size_t used = heap_.pages().reserved_bytes() - heap_.pages().idle_bytes();
+  const auto live = static_cast<size_t>(std::max<int64_t>(ledger_.live_bytes(), 0));
+  return used > live + live / 4 + 16 * MiB;
 }
 
 std::string Arena::describe_leaks() {
@@ -160,8 +169,10 @@ double Arena::tend(double now) noexcept {
   if (now >= last_tended_ + period) {
     last_tended_ = now;
     drain_caches();
+    if (is_fragmented()) heap_.hollow_out(true);
     heap_.release_idle(true);
-    tended_ = heap_.pages().idle_bytes() != 0;
+    unsettled_rounds_ = std::max(unsettled_rounds_ - 1, 0);
+    tended_ = unsettled_rounds_ != 0 || heap_.pages().idle_bytes() != 0;
   }
   return tended_ ? last_tended_ + period : INFINITY;
 }
@@ -189,7 +200,9 @@ void Arena::before_fork() noexcept {
   lock_.lock();
   caches_.pause(this);
   for (ThreadCache* cache : caches_) drain(*cache);
+  if (is_fragmented()) heap_.hollow_out(false);
   has_cached_ = tended_ = false;
+  unsettled_rounds_ = 0;
   heap_.release_idle(false);
   heap_.pages().mark_shared();
 }

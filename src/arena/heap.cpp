@@ -95,6 +95,15 @@ void Heap::release_idle(bool only_aged) noexcept {
   }
 }
 
+void Heap::hollow_out(bool only_aged) noexcept {
+  for (const auto& region : pages_.regions()) {
+    if (region->zone == Zone::fine) continue;
+    for (const Range* range = region->first_range; range != nullptr; range = range->after) {
+      if (range->is_hole) pages_.hollow_out(*region, range->addresses(), only_aged);
+    }
+  }
+}
+
 Range* Heap::place(Request& request, Zone zone, size_t alignment, size_t phase) {
   Ranges& ranges = ranges_of(zone);
   for (;;) {
@@ -104,17 +113,20 @@ Range* Heap::place(Request& request, Zone zone, size_t alignment, size_t phase) 
     } else if (request.effort == Effort::reuse) {
       request.refusal = Refusal::would_grow;
       return nullptr;
-    } else if (!extend(zone, align_up(request.size + alignment - Ranges::kGrain, kHugePage))) {
+    } else if (!extend(zone, rounded(request) + alignment - Ranges::kGrain)) {
       request.refusal = Refusal::system;
       return nullptr;
     }
   }
 }
 
-bool Heap::extend(Zone zone, size_t size) {
-  // Few, roomy regions merge their holes best, and leave blocks space to grow in place.
-  size_t roomy = 8 * MiB;
+bool Heap::extend(Zone zone, size_t block_size) {
+  const size_t size = align_up(block_size, kHugePage);
+  // Where addresses are scarce, a whole number of such blocks, so that no tail is wasted.
+  const size_t least = zone == Zone::large ? 32 * MiB : 8 * MiB;
+  size_t roomy = align_up((least + block_size - 1) / block_size * block_size, kHugePage);
   if (!backend_.capabilities().scarce_addresses) {
+    // Few, roomy regions merge their holes best, and leave blocks space to grow in place.
     roomy = zone == Zone::large ? 1 * GiB : 64 * MiB;
     for (const auto& region : pages_.regions()) {
       if (region->zone == zone) roomy += region->addresses.size();

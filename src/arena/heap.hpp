@@ -30,12 +30,15 @@ class Heap {
   /// Releases idle pages as Pages::release_idle() does, and then the regions that are left empty.
   void release_idle(bool only_aged) noexcept;
 
+  /// Releases the free parts of huge pages that are in use.
+  void hollow_out(bool only_aged) noexcept;
+
   Pages& pages() noexcept { return pages_; }
 
  private:
   Ranges& ranges_of(Zone zone) noexcept { return ranges_[static_cast<size_t>(zone)]; }
   Range* place(Request& request, Zone zone, size_t alignment, size_t phase);
-  bool extend(Zone zone, size_t size);
+  bool extend(Zone zone, size_t block_size);
 
   Backend& backend_;
   Pages pages_;

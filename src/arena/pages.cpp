@@ -59,8 +59,7 @@ void Pages::remove_region(Region* region) noexcept {
       region->open_pages(), [](const PageBits& bits) { return bits.backed; },
       [&](Interval run) {
         if (region->damaged) backend_.unmap(region->addresses_of(run));
-        released_ += run.size() * region->page_size;
-        forget(*region, run);
+        released_ += forget(*region, run);
       });
   displaced_pages -= region->count(&PageBits::displaced, region->open_pages());
   if (!region->damaged) backend_.unreserve(region->addresses);
@@ -72,7 +71,7 @@ bool Pages::occupy(Region& region, Interval addresses, Request& request) noexcep
   const Interval pages = region.pages_touched(addresses);
   request.zeros = {};
   if (!use(region, pages)) {
-    request.refusal = back(region, pages, request);
+    request.refusal = refill(region, addresses) ? back(region, pages, request) : Refusal::limit;
     if (request.refusal != Refusal::none) return false;
   }
   if (!zeros_.within(addresses).empty()) {
@@ -83,12 +82,14 @@ bool Pages::occupy(Region& region, Interval addresses, Request& request) noexcep
 }
 
 void Pages::vacate(Region& region, Interval addresses, Interval hole) noexcept {
-  const Interval pages = region.pages_touched(addresses).within(region.pages_within(hole));
+  const Interval touched = region.pages_touched(addresses);
+  const Interval pages = touched.within(region.pages_within(hole));
+  region.clear(&PageBits::aged, touched);
   totals(region).used -= region.count(&PageBits::used, pages) * region.page_size;
   region.clear(&PageBits::used, pages);
-  if (totals(region).shared == 0) return;
+  if (totals(region).shared == 0 && missing_parts_.empty()) return;
   region.for_each_run(
-      pages, [](const PageBits& bits) { return bits.shared; },
+      pages, [](const PageBits& bits) { return bits.shared | bits.hollow; },
       [&](Interval run) { release(region, run); });
 }
 
@@ -125,7 +126,7 @@ void Pages::release_idle(bool only_aged) noexcept {
     region.for_each_run(
         pages, [](const PageBits& bits) { return bits.displaced & ~bits.backed & ~bits.used; },
         [&](Interval run) { renew(region, run); });
-    region.visit(pages, [](PageBits& bits, uint64_t) { bits.aged = bits.idle(); });
+    region.visit(pages, [](PageBits& bits, uint64_t) { bits.aged = bits.backed; });
   }
   ceiling_ = std::min(ceiling_, reserved_bytes() + kSlack);
 }
@@ -151,7 +152,7 @@ void Pages::set_huge_pages(bool enabled) noexcept {
   for (const auto& region : regions_) advise(*region, region->addresses);
 }
 
-/// Returns whether all of them are backed already.
+/// Returns whether all of them are wholly backed already.
 bool Pages::use(Region& region, Interval pages) noexcept {
   // Only the pages at the two ends can hold another block too.
   const size_t used_before = region.test(&PageBits::used, pages.begin) +
@@ -161,7 +162,7 @@ bool Pages::use(Region& region, Interval pages) noexcept {
   region.visit(pages, [&](PageBits& bits, uint64_t mask) {
     bits.used |= mask;
     bits.aged &= ~mask;
-    unbacked |= ~bits.backed & mask;
+    unbacked |= (~bits.backed | bits.hollow) & mask;
   });
   return unbacked == 0;
 }
@@ -184,6 +185,7 @@ Refusal Pages::back(Region& region, Interval pages, Request& request) noexcept {
     return reserved_bytes() + missing * region.page_size;
   };
   const size_t total = total_when_backed();
+  if (total == reserved_bytes()) return Refusal::none;  // they were only hollow
   const size_t needed = used_bytes() + kSlack;
   if (used_bytes() > limit_) return Refusal::limit;
   if (request.effort == Effort::reuse && std::min(needed, total) > ceiling_) {
@@ -238,6 +240,7 @@ size_t Pages::move_idle_into(Region& region, Interval pages, size_t most) noexce
     for (Interval idle{donor.open_pages().end, 0}; count < most; ++count) {
       idle = donor.last_idle_run(idle.begin, 1);
       if (idle.empty()) break;
+      if (donor.test(&PageBits::hollow, idle.begin)) return count;  // the system would not take it
       pages.begin = region.first_run(pages, is_unbacked).begin;
       if (pages.empty() || !move(donor, idle.begin, region, pages.begin)) return count;
     }
@@ -262,9 +265,13 @@ bool Pages::move(Region& source, size_t from, Region& target, size_t to) noexcep
   target.set(&PageBits::backed, page);
   huge_.backed += kHugePage;
   moved_ += kHugePage;
-  if (!target.test(&PageBits::displaced, to)) ++displaced_pages;
-  target.set(&PageBits::displaced, page);
+  mark_displaced(target, to);
   return true;
+}
+
+void Pages::mark_displaced(Region& region, size_t page) noexcept {
+  if (!region.test(&PageBits::displaced, page)) ++displaced_pages;
+  region.set(&PageBits::displaced, {page, page + 1});
 }
 
 bool Pages::map(Region& region, Interval pages) noexcept {
@@ -283,16 +290,17 @@ bool Pages::map(Region& region, Interval pages) noexcept {
 /// Pages that the system will not take, such as locked ones, stay backed: they are not zero.
 void Pages::release(Region& region, Interval pages) noexcept {
   if (pages.empty() || !backend_.unmap(region.addresses_of(pages))) return;
-  released_ += pages.size() * region.page_size;
-  forget(region, pages);
+  released_ += forget(region, pages);
 }
 
-void Pages::forget(Region& region, Interval pages) noexcept {
-  totals(region).backed -= region.count(&PageBits::backed, pages) * region.page_size;
+size_t Pages::forget(Region& region, Interval pages) noexcept {
+  const size_t backed = region.count(&PageBits::backed, pages) * region.page_size;
+  totals(region).backed -= backed;
   totals(region).shared -= region.count(&PageBits::shared, pages) * region.page_size;
   region.clear(&PageBits::backed, pages);
   region.clear(&PageBits::shared, pages);
   if (!zeros_.within(region.addresses_of(pages)).empty()) zeros_ = {};
+  return backed - forget_hollows(region, pages);
 }
 
 void Pages::renew(Region& region, Interval pages) noexcept {

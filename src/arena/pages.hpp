@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "arena/region.hpp"
@@ -39,6 +40,10 @@ class Pages {
   /// Releases every idle page, or only those that were idle at the last call too.
   void release_idle(bool only_aged) noexcept;
 
+  /// Releases what `hole` has of the used huge pages at its two ends. They are slower from then on,
+  /// and are released whole as soon as they fall idle.
+  void hollow_out(Region& region, Interval hole, bool only_aged) noexcept;
+
   /// Rewriting a page that a child shares costs twenty times more than faulting a new one, so the
   /// pages in use now are released as soon as they fall idle.
   void mark_shared() noexcept;
@@ -47,8 +52,9 @@ class Pages {
   /// Whether the process has no huge page of its own, and would still be small with `size` more.
   bool stays_tiny_with(size_t size) const noexcept;
 
-  size_t reserved_bytes() const noexcept { return fine_.backed + huge_.backed; }
+  size_t reserved_bytes() const noexcept { return fine_.backed + huge_.backed - missing_bytes_; }
   size_t idle_bytes() const noexcept { return reserved_bytes() - used_bytes(); }
+  bool hoards_addresses() const noexcept { return idle_bytes() > capabilities_.most_idle_bytes; }
   size_t peak_reserved_bytes() const noexcept { return peak_reserved_; }
   size_t moved_bytes() const noexcept { return moved_; }
   size_t released_bytes() const noexcept { return released_; }
@@ -70,7 +76,9 @@ class Pages {
   Totals& totals(const Region& region) noexcept {
     return region.zone == Zone::fine ? fine_ : huge_;
   }
-  size_t used_bytes() const noexcept { return fine_.used + huge_.used; }
+  size_t used_bytes() const noexcept {
+    return saturating_subtract(fine_.used + huge_.used, missing_bytes_);
+  }
 
   bool use(Region& region, Interval pages) noexcept;
   bool open(Region& region, uintptr_t end) noexcept;
@@ -81,12 +89,22 @@ class Pages {
   bool move(Region& source, size_t from, Region& target, size_t to) noexcept;
   bool map(Region& region, Interval pages) noexcept;
   void release(Region& region, Interval pages) noexcept;
-  void forget(Region& region, Interval pages) noexcept;
+  /// Returns the bytes that were reserved there.
+  size_t forget(Region& region, Interval pages) noexcept;
   void renew(Region& region, Interval pages) noexcept;
+  void mark_displaced(Region& region, size_t page) noexcept;
+
+  void hollow_out(Region& region, size_t page, Interval addresses);
+  bool refill(Region& region, Interval addresses) noexcept;
+  /// Returns the bytes that they were missing.
+  size_t forget_hollows(Region& region, Interval pages) noexcept;
 
   Backend& backend_;
   Totals fine_;
   Totals huge_;
+  /// For each hollow page, by address, a bit for each part that has been released.
+  std::unordered_map<uintptr_t, uint32_t> missing_parts_;
+  size_t missing_bytes_ = 0;
   /// What is left untouched of the page that was mapped last.
   Interval zeros_;
   size_t ceiling_ = 0;

@@ -16,9 +16,10 @@ enum class Zone { fine, medium, large };
 struct PageBits {
   uint64_t backed;     ///< counted in reserved_bytes
   uint64_t used;       ///< some block overlaps it
-  uint64_t aged;       ///< unused since the last round of ageing
+  uint64_t aged;       ///< no block came or went since the last round of ageing
   uint64_t shared;     ///< used at the last fork, so another process may map it too
   uint64_t displaced;  ///< a page was moved here, which splits the system's mapping
+  uint64_t hollow;     ///< parts of it have been released
 
   uint64_t idle() const { return backed & ~used; }
 };

@@ -99,6 +99,7 @@ void Registry::after_fork(bool in_child) noexcept {
 
 void Registry::at_exit() noexcept {
   Registry& registry = instance();
+  registry.tender_.stop();
   const std::lock_guard<std::mutex> guard(registry.mutex_);
   if (registry.is_forked_) return;
   for (Arena* arena : registry.arenas_) arena->report_at_exit();

@@ -25,6 +25,11 @@ class Tender {
   /// Ends the thread and keeps it from starting. Afterwards it starts at the next wake().
   void before_fork() noexcept;
   void after_fork() noexcept { control_.unlock(); }
+  /// Ends the thread until the next wake(), so that no checker finds it left over at exit.
+  void stop() noexcept {
+    before_fork();
+    after_fork();
+  }
 
  private:
   bool notify() noexcept;

@@ -34,6 +34,10 @@ struct Capabilities {
   /// Whether spare addresses cost something: under `ulimit -v`, and for memory without virtual
   /// mapping, where reserve() allocates. Reservations are then sized to the request.
   bool scarce_addresses = false;
+  /// Beyond this, idle memory is released at once, since others may need its addresses.
+  size_t most_idle_bytes = SIZE_MAX;
+  /// Whether a part of a huge page can be unmapped, and used again with no call of map().
+  bool splits_pages = false;
   /// Whether map() gives zeros.
   bool maps_zeros = false;
 };

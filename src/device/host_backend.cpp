@@ -62,7 +62,7 @@ void write_zeros(Interval addresses) {
 }  // namespace
 
 HostBackend::HostBackend() {
-  capabilities_.maps_zeros = true;
+  capabilities_.maps_zeros = capabilities_.splits_pages = true;
   capabilities_.huge_pages = host::has_huge_pages(kHugePage);
   // A displaced page adds up to two mappings, and we keep to a quarter of those allowed: at the
   // kernel's limit even starting a thread fails.
@@ -74,7 +74,8 @@ HostBackend::HostBackend() {
 Capabilities HostBackend::capabilities() const noexcept {
   Capabilities now = capabilities_;
   // A move briefly counts twice against the limit, and failing there can lose the target.
-  if (host::limits_address_space()) {
+  if (const size_t limit = host::address_space_limit(); limit != SIZE_MAX) {
+    now.most_idle_bytes = limit / 8;
     now.scarce_addresses = true;
     now.max_displaced_pages = 0;
   }

@@ -63,9 +63,10 @@ bool has_huge_pages(size_t size) {
 
 bool has_strict_overcommit() { return read_number("/proc/sys/vm/overcommit_memory", 0) == 2; }
 
-bool limits_address_space() noexcept {
+size_t address_space_limit() noexcept {
   rlimit limit{};
-  return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
+  return getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY ? limit.rlim_cur
+                                                                              : SIZE_MAX;
 }
 
 size_t max_mappings() { return read_number("/proc/sys/vm/max_map_count", 65530); }

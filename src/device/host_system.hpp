@@ -15,7 +15,8 @@ size_t memory_bytes(const std::string& root = "");
 bool has_huge_pages(size_t size);
 
 bool has_strict_overcommit();
-bool limits_address_space() noexcept;
+/// SIZE_MAX if there is none.
+size_t address_space_limit() noexcept;
 size_t max_mappings();
 
 }  // namespace allocator::core::host

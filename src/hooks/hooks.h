@@ -35,8 +35,10 @@ ALLOCATOR_API allocator_status allocator_private_attach_numpy(void* previous, vo
 /* Makes that handler go by our name, or by the name of the one that it passes requests to. */
 ALLOCATOR_API void allocator_private_name_numpy_handler(int ours);
 
-/* The size last refused to NumPy in this thread, or 0; allocator_last_error() has the reason. */
-ALLOCATOR_API size_t allocator_private_numpy_refusal(int forget);
+/* Whether `size` was last refused to NumPy in this thread; allocator_last_error() has the reason.
+ */
+ALLOCATOR_API int allocator_private_claim_numpy_refusal(size_t size);
+ALLOCATOR_API size_t allocator_private_unclaimed_numpy_refusals(void);
 
 /* Probes the libc10 that is loaded from `path`, and becomes its CPU allocator. */
 ALLOCATOR_API allocator_status allocator_private_attach_torch(const char* path);

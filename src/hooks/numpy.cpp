@@ -26,13 +26,17 @@ constexpr const char* kNumpysName = "default_allocator";
 
 const Handler* previous;
 ALLOCATOR_FAST_TLS size_t refused_size;
+std::atomic<size_t> unclaimed_refusals{0};
 
 /// NumPy hears of a refusal by a null, and the Python side then adds the reason. `serve` gets at
 /// least one byte, since only a real block can be told from a foreign one when it is freed.
 template <typename Serve>
 [[gnu::noinline]] void* block_or_null(size_t size, Serve serve) noexcept {
   uintptr_t address = 0;
-  if (guarded([&] { address = serve(std::max<size_t>(size, 1)); })) refused_size = size;
+  if (guarded([&] { address = serve(std::max<size_t>(size, 1)); })) {
+    refused_size = size;
+    ++unclaimed_refusals;
+  }
   return as_pointer(address);
 }
 
@@ -98,6 +102,10 @@ void allocator_private_name_numpy_handler(int ours) {
   std::strcpy(handler.name, ours != 0 ? "allocator" : kNumpysName);
 }
 
-size_t allocator_private_numpy_refusal(int forget) {
-  return forget != 0 ? std::exchange(refused_size, 0) : refused_size;
+int allocator_private_claim_numpy_refusal(size_t size) {
+  if (size == 0 || std::exchange(refused_size, 0) != size) return false;
+  --unclaimed_refusals;
+  return true;
 }
+
+size_t allocator_private_unclaimed_numpy_refusals(void) { return unclaimed_refusals; }

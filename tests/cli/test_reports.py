@@ -7,7 +7,7 @@ def test_compare_measures_each_side_on_its_own():
     # Holds 200 MiB only where the arena is.
     code = "import sys; print(len(b'x' * (('allocator' in sys.modules) * 200 << 20)))"
     report = json.loads(cli("compare", "--json", "--repeat", 2, "-c", code).stdout)
-    assert report["without"]["peak_rss_bytes"] < 100 * MiB
+    assert report["without"]["peak_rss_bytes"] < 16 * MiB
     assert report["with"]["peak_rss_bytes"] > 200 * MiB
     assert report["speedup"] == report["without"]["seconds"] / report["with"]["seconds"]
     assert report["same_output"] is False

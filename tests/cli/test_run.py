@@ -34,9 +34,9 @@ def test_the_program_sees_what_it_would_under_python(tmp_path, program):
     assert_runs_as_python_does(tmp_path, *program.split(), "--limit", "a b", "--", "-h", "")
 
 
-@pytest.mark.parametrize("flag", ["-O", "-I", "-Werror"])
+@pytest.mark.parametrize("flag", ["-O", "-I", "-Werror", "-Xint_max_str_digits=0"])
 def test_interpreter_flags_carry_over(tmp_path, flag):
-    code = "import sys; print(__debug__, sys.path, sys.warnoptions)"
+    code = "import sys; print(__debug__, sys.path, sys.warnoptions, sys._xoptions)"
     assert_runs_as_python_does(tmp_path, "-c", code, flags=[flag], env={"PYTHONPATH": "/a:/b"})
 
 
@@ -54,6 +54,14 @@ def test_interpreter_flags_carry_over(tmp_path, flag):
 def test_status_and_tracebacks_are_pythons(tmp_path, ending):
     (tmp_path / "script.py").write_text(ending)
     assert_runs_as_python_does(tmp_path, "script.py")
+
+
+@pytest.mark.parametrize("program", ["main.py", "-m main"])
+def test_the_programs_modules_hide_those_that_we_imported(tmp_path, program):
+    (tmp_path / "dataclasses.py").write_text("mark = 'local'")
+    (tmp_path / "main.py").write_text("import dataclasses; print(dataclasses.mark)")
+    command = Path(sys.executable).with_name("allocator"), "run", *program.split()
+    assert run(*command, cwd=tmp_path).stdout == "local\n"
 
 
 def test_the_users_own_sitecustomize_still_runs(tmp_path):

@@ -10,6 +10,7 @@ folder = os.path.dirname(__file__)  # noqa: PTH120
 sys.path[:] = [entry for entry in sys.path if entry != folder]
 
 if os.environ.get("ALLOCATOR_RUN_PYTHON") == sys.prefix + " " + sys.version:
+    loaded = set(sys.modules)
     # For a copy of the package that was found through the working directory.
     sys.path.append(os.path.normpath(folder + "/../../.."))
     try:
@@ -17,6 +18,7 @@ if os.environ.get("ALLOCATOR_RUN_PYTHON") == sys.prefix + " " + sys.version:
     finally:
         sys.path.pop()
     _startup.start()
+    _startup.give_way_to_the_program(sys.modules.keys() - loaded)
 
 # On to the sitecustomize that this one hides. If there is none, `site` expects the ImportError.
 this_module = sys.modules.pop(__name__)
