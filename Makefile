@@ -41,13 +41,15 @@ format: $(VENV)/.tools
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-# PEERS is a folder with the other allocators' libraries; see docs/benchmarks.md.
+# PEERS is a folder with the other allocators' libraries, and DATA one with planning problems;
+# see docs/benchmarks.md.
 bench: FIND_PEERS = $(if $(PEERS),--peers=$(PEERS))
 bench: build $(VENV)/.tools
 	$(BIN)/pytest bench --timeout 0 $(FIND_PEERS)
 	$(BIN)/python bench/footprint.py $(FIND_PEERS)
 	$(BIN)/python bench/replay.py bench/traces
 	$(BIN)/python bench/programs.py $(FIND_PEERS)
+	$(BIN)/python bench/plans.py $(if $(DATA),--data=$(DATA))
 
 clean:
 	rm -rf build *.egg-info $(VENV)/.built

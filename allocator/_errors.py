@@ -17,3 +17,9 @@ class MisuseError(RuntimeError):
     """`Arena.check` found an overrun, a write after free, a bad free or a leak."""
 
     __module__ = "allocator"
+
+
+class InvalidPlanError(ValueError):
+    """`planning.check` found buffers that overlap, or a constraint that is not met."""
+
+    __module__ = "allocator.planning"

@@ -19,6 +19,10 @@ cdef extern from "hooks/hooks.h" nogil:
     bint allocator_private_claim_numpy_refusal(size_t size)
     size_t allocator_private_unclaimed_numpy_refusals()
     allocator_status allocator_private_attach_torch(const char* path)
+    allocator_status allocator_private_start_recording(
+        allocator_arena* arena, const char* path, int role,
+        size_t (*describe_site)(char*, size_t) noexcept nogil, void** recording)
+    int allocator_private_stop_recording(allocator_arena* arena, void* recording)
 
 
 cdef inline dict client_numbers():

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,8 +42,19 @@ def ask_for_report(style: str) -> dict[str, str]:
     return {PREFIX + "REPORT": style}
 
 
+def ask_for_trace(path: Path) -> dict[str, str]:
+    return {PREFIX + "TRACE": str(path), PREFIX + "TRACE_OWNER": "1"}
+
+
 def start() -> None:
     Settings.from_environment().install()
+    if path := os.environ.get(PREFIX + "TRACE"):
+        from allocator.tracing._native import Recording
+
+        is_owner = os.environ.pop(PREFIX + "TRACE_OWNER", None)
+        atexit.register(
+            _end_trace, Recording(default_arena(), path, "parent" if is_owner else "worker").stop
+        )
     if style := os.environ.pop(PREFIX + "REPORT", None):
         atexit.register(_report, style, os.getpid())
 
@@ -57,6 +69,13 @@ def give_way_to_the_program(imported: set[str]) -> None:
         for name in imported - {"allocator"}:
             if (folder / f"{name}.py").exists() or (folder / name / "__init__.py").exists():
                 del sys.modules[name]
+
+
+def _end_trace(stop: Callable[[], None]) -> None:
+    try:
+        stop()
+    except OSError as error:
+        print(f"allocator: {error.filename}: {error.strerror}", file=sys.__stderr__)
 
 
 def _report(style: str, process: int) -> None:

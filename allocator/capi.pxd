@@ -1,7 +1,7 @@
 # The C ABI, for `from allocator.capi cimport ...`. allocator/allocator.h states the contracts.
 # Build with allocator.get_include(), and link to `allocator` in allocator.get_library_dir().
 
-from libc.stdint cimport int32_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 
 cdef extern from "allocator/allocator.h" nogil:
@@ -14,6 +14,8 @@ cdef extern from "allocator/allocator.h" nogil:
         ALLOCATOR_DEVICE_UNAVAILABLE
         ALLOCATOR_MISUSE
         ALLOCATOR_INTERNAL_ERROR
+        ALLOCATOR_INVALID_PLAN
+        ALLOCATOR_CANCELLED
 
     const char* allocator_last_error()
 
@@ -112,6 +114,57 @@ cdef extern from "allocator/allocator.h" nogil:
         void** block)
     void allocator_free(allocator_arena* arena, void* block, allocator_stream stream)
 
+    enum:
+        ALLOCATOR_MAX_BUFFERS
+        ALLOCATOR_NONE
+
+    ctypedef struct allocator_gap:
+        int64_t buffer
+        int64_t lower
+        int64_t upper
+        int64_t kept_from
+        int64_t kept_to
+
+    ctypedef struct allocator_problem:
+        size_t struct_size
+        size_t count
+        const int64_t* lower
+        const int64_t* upper
+        const int64_t* size
+        const int64_t* alignment
+        const int64_t* fixed
+        const int64_t* alias
+        const int64_t* alias_offset
+        size_t gap_count
+        const allocator_gap* gaps
+
+    ctypedef enum allocator_method:
+        ALLOCATOR_METHOD_PORTFOLIO
+        ALLOCATOR_METHOD_GREEDY
+
+    ctypedef struct allocator_plan_options:
+        size_t struct_size
+        int64_t capacity
+        double effort
+        double time_limit
+        int32_t method
+        int (*progress)(void* context, int64_t size, int64_t lower_bound) noexcept nogil
+        void* context
+
+    ctypedef struct allocator_plan:
+        size_t struct_size
+        int64_t size
+        int64_t lower_bound
+        int64_t max_load
+        int64_t peak_time
+
+    allocator_status allocator_problem_validate(const allocator_problem* problem)
+    allocator_status allocator_plan_solve(
+        const allocator_problem* problem, const allocator_plan_options* options, int64_t* offsets,
+        allocator_plan* plan)
+    allocator_status allocator_plan_check(
+        const allocator_problem* problem, const int64_t* offsets, int64_t capacity)
+
 
 cdef inline int check(allocator_status status) except -1 nogil:
     """Raises the exception that the Python API has for a failed status."""
@@ -128,4 +181,7 @@ cdef inline int check(allocator_status status) except -1 nogil:
             raise allocator.DeviceUnavailableError(message)
         if status == ALLOCATOR_MISUSE:
             raise allocator.MisuseError(message)
+        if status == ALLOCATOR_INVALID_PLAN:
+            import allocator.planning
+            raise allocator.planning.InvalidPlanError(message)
         raise RuntimeError(message)

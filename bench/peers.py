@@ -19,7 +19,11 @@ TUNED_JEMALLOC = (
 )
 
 
-OUR_OPTIONS = {"allocator": [], "allocator --no-huge-pages": ["--no-huge-pages"]}
+OUR_OPTIONS = {
+    "allocator": [],
+    "allocator --no-huge-pages": ["--no-huge-pages"],
+    "allocator --trace": ["--trace", str(BUILD / "trace.csv")],
+}
 
 
 def add_option(add_argument) -> None:
@@ -28,6 +32,7 @@ def add_option(add_argument) -> None:
 
 def python(name: str) -> list[str]:
     """The command that starts a contender's interpreter."""
+    BUILD.mkdir(parents=True, exist_ok=True)
     runner = ["-m", "allocator", "run", *OUR_OPTIONS[name]] if name in OUR_OPTIONS else []
     return [sys.executable, *runner]
 

@@ -3,6 +3,7 @@
 import shutil
 import sys
 
+import numpy as np
 import pytest
 from support import ROOT, python, run
 
@@ -31,6 +32,20 @@ def test_the_c_program_builds_and_runs_without_python(tmp_path, cmake_build, sou
     libraries = run("ldd", tmp_path / "primes").stdout
     assert f"liballocator.so => {home}" in libraries
     assert "libpython" not in libraries
+
+
+def test_the_planned_graph_runs_from_one_slab(tmp_path):
+    found = f"-Dallocator_DIR={allocator.get_cmake_dir()}"
+    run("cmake", "-S", ROOT / "examples/planned_graph", "-B", tmp_path, found)
+    run("cmake", "--build", tmp_path)
+    x = np.linspace(-1, 1, 4096)
+    hidden = np.maximum(np.concatenate([np.sin(x), np.cos(x)]), 0)
+    expected = (hidden.reshape(2, -1).mean(0) + x).sum()
+
+    plan, result, calls = run(tmp_path / "planned_graph").stdout.splitlines()
+    assert plan == "65536 bytes in place of 114692, optimal"
+    assert float(result.removeprefix("sum ")) == pytest.approx(expected, rel=1e-4)
+    assert calls == "1 allocation"
 
 
 def test_the_cython_extension_shares_pythons_arenas(tmp_path):

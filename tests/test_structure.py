@@ -8,9 +8,9 @@ from support import ROOT, run
 
 import allocator
 
-CORE_LAYERS = ["base", "device", "arena", "abi", "hooks"]
+CORE_LAYERS = ["base", "device", "arena", "planning", "trace", "abi", "hooks"]
 #: Above the package's own modules, which use none of them.
-PYTHON_LAYERS = ["hooks", "_startup", "cli"]
+PYTHON_LAYERS = ["planning", "tracing", "hooks", "_startup", "cli"]
 
 
 def test_every_layer_has_its_place():

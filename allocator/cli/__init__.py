@@ -2,12 +2,21 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 
 import allocator
-from allocator.cli import compare, devices, program, run
+from allocator.cli import check, compare, devices, plan, program, replay, report, run
 
-_COMMANDS = {"run": run, "compare": compare, "devices": devices}
+_COMMANDS = {
+    "run": run,
+    "compare": compare,
+    "devices": devices,
+    "plan": plan,
+    "check": check,
+    "replay": replay,
+    "report": report,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,10 +36,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words and words[0] in ("run", "compare"):
         words, arguments.program = program.split(words)
     parser.parse_args(words, arguments)
+    prefix = f"allocator {arguments.command}:"
+    warnings.formatwarning = lambda text, *_, **__: (
+        f"{prefix} warning: {str(text).removeprefix('allocator: ')}\n"
+    )
     try:
         status: int = _COMMANDS[arguments.command].execute(arguments)
-    except (ValueError, OSError, allocator.DeviceUnavailableError) as error:
-        print(f"allocator {arguments.command}: {error}", file=sys.stderr)
+    except (ValueError, OSError, ModuleNotFoundError, allocator.DeviceUnavailableError) as error:
+        print(
+            prefix,
+            f"{error.filename}: {error.strerror}"
+            if isinstance(error, OSError) and error.filename
+            else error,
+            file=sys.stderr,
+        )
         return 2
     except KeyboardInterrupt:
         return 130

@@ -16,7 +16,7 @@ from allocator import _startup
 USAGE = "%(prog)s [options] (SCRIPT | -m MODULE | -c CODE) [ARG ...]"
 
 _STARTUP_FOLDER = str(Path(__file__).resolve().with_name("startup"))
-_OPTIONS_WITH_VALUES = ("--limit", "--idle-delay", "--frameworks", "--repeat")
+_OPTIONS_WITH_VALUES = ("--limit", "--idle-delay", "--frameworks", "--repeat", "--trace")
 
 
 def add_arena_options(parser: argparse.ArgumentParser) -> None:

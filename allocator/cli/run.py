@@ -2,9 +2,11 @@
 
 import argparse
 import os
+from pathlib import Path
 from typing import NoReturn
 
 from allocator import _startup
+from allocator._files import writable
 from allocator.cli import program
 
 
@@ -12,6 +14,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     program.add_arena_options(parser)
     parser.add_argument("--stats", action="store_true", help="report on standard error at exit")
     parser.add_argument("--json", action="store_true", help="the same, as one line of JSON")
+    parser.add_argument(
+        "--trace", metavar="FILE", help="record every block's lifetime; each worker writes its own"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> NoReturn:
@@ -19,4 +24,12 @@ def execute(arguments: argparse.Namespace) -> NoReturn:
     environment = program.arena_environment(arguments)
     if arguments.stats or arguments.json:
         environment |= _startup.ask_for_report("json" if arguments.json else "text")
+    if arguments.trace is not None:
+        path = writable(arguments.trace, special=False)
+        if (
+            any(path == Path(word).resolve() for word in arguments.program[:1])
+            or path.suffix == ".py"
+        ):
+            raise ValueError(f"the trace would replace {arguments.trace}; name a .csv file")
+        environment |= _startup.ask_for_trace(path)
     os.execve(command[0], command, environment)

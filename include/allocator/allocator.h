@@ -6,6 +6,7 @@
 #ifndef ALLOCATOR_ALLOCATOR_H
 #define ALLOCATOR_ALLOCATOR_H
 
+#include <math.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -28,7 +29,9 @@ typedef enum allocator_status {
   ALLOCATOR_OUT_OF_MEMORY = 2,
   ALLOCATOR_DEVICE_UNAVAILABLE = 3,
   ALLOCATOR_MISUSE = 4, /* an overrun, a write after free, a bad free or a leak */
-  ALLOCATOR_INTERNAL_ERROR = 5
+  ALLOCATOR_INTERNAL_ERROR = 5,
+  ALLOCATOR_INVALID_PLAN = 6,
+  ALLOCATOR_CANCELLED = 7
 } allocator_status;
 
 /** Why this thread's last failed call failed. Valid until its next failure; never null. */
@@ -194,6 +197,87 @@ ALLOCATOR_API allocator_status allocator_reallocate(allocator_arena* arena, size
 /** Never fails. Null is ignored. What is not a live block of `arena` is reported on standard error,
  *  counted as a fault, and left alone. */
 ALLOCATOR_API void allocator_free(allocator_arena* arena, void* block, allocator_stream stream);
+
+/* ---- Planning ----
+ *
+ * Gives each buffer an offset in one slab, so that buffers that are held at the same time do not
+ * overlap. Messages name a buffer by its index, as "#12". */
+
+#define ALLOCATOR_MAX_BUFFERS 10000000
+#define ALLOCATOR_NONE (-1)
+
+/** Over [lower, upper), `buffer` needs only its bytes [kept_from, kept_to): usually none. */
+typedef struct allocator_gap {
+  int64_t buffer;
+  int64_t lower, upper;
+  int64_t kept_from, kept_to;
+} allocator_gap;
+
+/** Each array has `count` entries. Zero the struct first: those after `size` may be null. The sizes
+ *  and alignments must add up to less than 2^63. */
+typedef struct allocator_problem {
+  size_t struct_size;
+  size_t count;
+  const int64_t* lower; /* a buffer lives over [lower, upper) */
+  const int64_t* upper;
+  const int64_t* size;
+  const int64_t* alignment; /* any positive number */
+  const int64_t* fixed;     /* the offset that it must have, or ALLOCATOR_NONE */
+  /* The index of the buffer within whose bytes it lies, or ALLOCATOR_NONE. An alias holds all of
+   * its source while it lives, and over any time between the two lives. */
+  const int64_t* alias;
+  const int64_t* alias_offset;
+  size_t gap_count;
+  const allocator_gap* gaps;
+} allocator_problem;
+
+/** Fails with ALLOCATOR_INVALID_ARGUMENT if no plan of any size could meet the constraints. */
+ALLOCATOR_API allocator_status allocator_problem_validate(const allocator_problem* problem);
+
+typedef enum allocator_method {
+  ALLOCATOR_METHOD_PORTFOLIO = 0,
+  ALLOCATOR_METHOD_GREEDY = 1 /* largest first, each at the lowest offset that is free */
+} allocator_method;
+
+typedef struct allocator_plan_options {
+  size_t struct_size;
+  int64_t capacity; /* stop at the first plan within it; or ALLOCATOR_NONE */
+  /* The budget, in work, which gives the same plan on any machine: 1 is about a second, and more
+   * for very large problems. 0 means 1, or no bound if there is a time limit. */
+  double effort;
+  double time_limit; /* seconds, or INFINITY; a first plan is made whatever it takes */
+  int32_t method;
+  /* May be null. Called some fifty times a second on the calling thread, with ALLOCATOR_NONE for
+   * the size until there is a plan. Return non-zero to stop: the call then gives the best plan so
+   * far, or ALLOCATOR_CANCELLED. */
+  int (*progress)(void* context, int64_t size, int64_t lower_bound);
+  void* context;
+} allocator_plan_options;
+
+#define ALLOCATOR_PLAN_OPTIONS_INIT \
+  {sizeof(allocator_plan_options), ALLOCATOR_NONE, 0, INFINITY, ALLOCATOR_METHOD_PORTFOLIO, 0, 0}
+
+/** The plan is optimal if size == lower_bound. It fits if size <= capacity, and none can if
+ *  lower_bound > capacity. */
+typedef struct allocator_plan {
+  size_t struct_size;
+  int64_t size;
+  int64_t lower_bound; /* proved */
+  int64_t max_load;    /* the most bytes that are held at one time */
+  /* When max_load is held, if that exceeds the capacity; else when the plan is highest. */
+  int64_t peak_time;
+} allocator_plan;
+
+/** Writes `problem->count` offsets. `options` may be null. A gap that keeps some bytes is planned
+ *  as if it kept them all, but the bound allows for it. */
+ALLOCATOR_API allocator_status allocator_plan_solve(const allocator_problem* problem,
+                                                    const allocator_plan_options* options,
+                                                    int64_t* offsets, allocator_plan* plan);
+
+/** Fails with ALLOCATOR_INVALID_PLAN, naming the buffers at fault. `capacity` may be
+ *  ALLOCATOR_NONE. */
+ALLOCATOR_API allocator_status allocator_plan_check(const allocator_problem* problem,
+                                                    const int64_t* offsets, int64_t capacity);
 
 #ifdef __cplusplus
 }

@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "allocator/allocator.h"
 
@@ -194,5 +195,20 @@ class MemoryResource final : public std::pmr::memory_resource {
 
   Arena arena_;
 };
+
+struct Plan : allocator_plan {
+  std::vector<int64_t> offsets;
+
+  bool is_optimal() const noexcept { return size == lower_bound; }
+};
+
+inline Plan solve(const allocator_problem& problem,
+                  const allocator_plan_options& options = ALLOCATOR_PLAN_OPTIONS_INIT) {
+  Plan plan{};
+  plan.struct_size = sizeof(allocator_plan);
+  plan.offsets.resize(problem.count <= ALLOCATOR_MAX_BUFFERS ? problem.count : 0);
+  check(allocator_plan_solve(&problem, &options, plan.offsets.data(), &plan));
+  return plan;
+}
 
 }  // namespace allocator

@@ -27,16 +27,17 @@ allocator_status serve_block(allocator_arena* arena, size_t size, size_t alignme
 }
 
 [[gnu::noinline]] allocator_status allocate_uncached(allocator_arena* arena, size_t size,
-                                                     size_t alignment, void** block) {
-  return serve_block(arena, size, alignment, block, [size](Arena& self, size_t aligned) {
-    return self.allocate(size, aligned, Client::direct);
+                                                     size_t alignment, allocator_stream stream,
+                                                     void** block) {
+  return serve_block(arena, size, alignment, block, [=](Arena& self, size_t aligned) {
+    return self.allocate(size, aligned, Client::direct, stream);
   });
 }
 
 }  // namespace
 
 allocator_status allocator_allocate(allocator_arena* arena, size_t size, size_t alignment,
-                                    allocator_stream, void** block) {
+                                    allocator_stream stream, void** block) {
   if (ALLOCATOR_LIKELY(is_zero_or_power_of_two(alignment) && block != nullptr &&
                        arena != nullptr)) {
     const uintptr_t address =
@@ -46,7 +47,7 @@ allocator_status allocator_allocate(allocator_arena* arena, size_t size, size_t 
       return ALLOCATOR_OK;
     }
   }
-  return allocate_uncached(arena, size, alignment, block);
+  return allocate_uncached(arena, size, alignment, stream, block);
 }
 
 allocator_status allocator_allocate_zeroed(allocator_arena* arena, size_t size, size_t alignment,

@@ -35,20 +35,20 @@ Arena::Call::~Call() {
   }
 }
 
-uintptr_t Arena::allocate(size_t size, size_t alignment, Client client) {
+uintptr_t Arena::allocate(size_t size, size_t alignment, Client client, Stream stream) {
   if (size == 0) return kEmptyBlock;
   // A thread that goes back and forth between arenas still needs no lock.
   if (size <= kLargestCached && ThreadCache::find(this) != nullptr) {
     if (const uintptr_t address = try_allocate(size, alignment, client)) return address;
   }
-  Request request{size, alignment};
+  Request request{size, alignment, stream};
   const Call call(*this);
   return allocate(request, client);
 }
 
 uintptr_t Arena::allocate_zeroed(size_t size, size_t alignment, Client client, Stream stream) {
   if (size == 0) return kEmptyBlock;
-  Request request{size, alignment, true};
+  Request request{size, alignment, stream, true};
   uintptr_t address = try_allocate(size, alignment, client);
   if (address == 0) {
     const Call call(*this);
@@ -67,7 +67,7 @@ uintptr_t Arena::allocate_zeroed(size_t size, size_t alignment, Client client, S
 
 uintptr_t Arena::reallocate(uintptr_t address, size_t size, size_t alignment, Client client,
                             Stream stream) {
-  if (address == 0 || address == kEmptyBlock) return allocate(size, alignment, client);
+  if (address == 0 || address == kEmptyBlock) return allocate(size, alignment, client, stream);
   uintptr_t copy = kEmptyBlock;
   size_t kept = 0;
   {
@@ -77,11 +77,17 @@ uintptr_t Arena::reallocate(uintptr_t address, size_t size, size_t alignment, Cl
     Record* record = find_live(address, span);
     if (record == nullptr) reject(format_address(address) + " is not a live block of this arena");
     kept = std::min(size, size_of(*span, *record, address));
-    Request request{size, alignment};
+    Request request{size, alignment, stream};
     if (size != 0) {
       const size_t offset = address - span->address;
-      if (resize(*span, *record, request, client, stream)) return span->address + offset;
-      request = {size, alignment};
+      if (resize(*span, *record, request, client)) {
+        for (Observer* observer : observers_) {
+          observer->freed(address);
+          observer->allocated(span->address + offset, request, client);
+        }
+        return span->address + offset;
+      }
+      request = {size, alignment, stream};
       copy = allocate(request, client);
     }
   }
@@ -101,6 +107,7 @@ void Arena::free(uintptr_t address) noexcept {
   ThreadCache* cache = own_cache(cacheable);
   ledger_.count_free(record->client(), size_of(*span, *record, address));
   *record = Record::free();
+  for (Observer* observer : observers_) observer->freed(address);
   unsettled_rounds_ = 2;
   if (debugger_ != nullptr) {
     debugger_->hold(address);
@@ -138,6 +145,8 @@ uintptr_t Arena::allocate(Request& request, Client client) {
   }
   *slot.record = Record::live(client, size);
   ledger_.count_allocation(client, size);
+  request.size = size;
+  for (Observer* observer : observers_) observer->allocated(slot.address, request, client);
   return slot.address;
 }
 
@@ -167,7 +176,7 @@ Slot Arena::take(Request& request, unsigned shard) {
 }
 
 /// Without copying the block, or not at all.
-bool Arena::resize(Span& span, Record& record, Request& request, Client client, Stream stream) {
+bool Arena::resize(Span& span, Record& record, Request& request, Client client) {
   const size_t old_size = span.size_of(record);
   const size_t size = request.size;
   if (debugger_ != nullptr || size >= kAddressSpace / 2) return false;
@@ -179,10 +188,10 @@ bool Arena::resize(Span& span, Record& record, Request& request, Client client, 
   } else {
     if (span.address % request.alignment != 0 || size < AddressMap::kCell) return false;
     request.effort = Effort::grow;
-    if (!blocks_.resize(span, request, stream)) {
+    if (!blocks_.resize(span, request)) {
       if (request.refusal != Refusal::limit) return false;
       release_all_idle();
-      if (!blocks_.resize(span, request, stream)) return false;
+      if (!blocks_.resize(span, request)) return false;
     }
   }
   ledger_.count_free(record.client(), old_size);
@@ -208,7 +217,7 @@ void Arena::refuse(size_t size, Refusal refusal) {
 
 /// Also brings the arena's live bytes up to date with the thread's, which keeps the peak exact.
 ThreadCache* Arena::own_cache(bool create) noexcept {
-  if (!caching_) return nullptr;
+  if (!caching_ || !observers_.empty()) return nullptr;
   ThreadCache* cache = ThreadCache::find(this);
   if (cache != nullptr) {
     ledger_.absorb_live(cache->ledger());

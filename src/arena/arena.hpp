@@ -6,12 +6,14 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "arena/address_map.hpp"
 #include "arena/blocks.hpp"
 #include "arena/debugger.hpp"
 #include "arena/faults.hpp"
 #include "arena/heap.hpp"
+#include "arena/observer.hpp"
 #include "arena/thread_caches.hpp"
 #include "base/lock.hpp"
 #include "base/time_budget.hpp"
@@ -41,7 +43,8 @@ class Arena {
     return cache->try_allocate(class_of_last_byte(last), size, alignment, client);
   }
 
-  uintptr_t allocate(size_t size, size_t alignment, Client client);
+  uintptr_t allocate(size_t size, size_t alignment, Client client,
+                     Stream stream = ALLOCATOR_STREAM_DEFAULT);
   uintptr_t allocate_zeroed(size_t size, size_t alignment, Client client, Stream stream);
   uintptr_t reallocate(uintptr_t address, size_t size, size_t alignment, Client client,
                        Stream stream);
@@ -71,6 +74,10 @@ class Arena {
   Usage usage(Client client) noexcept;
   void reset_peaks() noexcept;
 
+  /// While there is an observer, threads cache nothing.
+  void add_observer(Observer* observer);
+  void remove_observer(Observer* observer) noexcept;
+
  private:
   friend class Registry;
   friend struct std::default_delete<Arena>;
@@ -92,7 +99,7 @@ class Arena {
   // With the lock held:
   uintptr_t allocate(Request& request, Client client);
   Slot take(Request& request, unsigned shard);
-  bool resize(Span& span, Record& record, Request& request, Client client, Stream stream);
+  bool resize(Span& span, Record& record, Request& request, Client client);
   [[noreturn]] void refuse(size_t size, Refusal refusal);
   ThreadCache* own_cache(bool create) noexcept;
   Record* find_live(uintptr_t address, Span*& span) const noexcept;
@@ -138,6 +145,7 @@ class Arena {
   double last_tended_ = 0;
   uint64_t failures_ = 0;
   Faults faults_;
+  std::vector<Observer*> observers_;
 };
 
 }  // namespace allocator::core

@@ -118,6 +118,17 @@ void Arena::reset_peaks() noexcept {
   heap_.pages().reset_peak();
 }
 
+void Arena::add_observer(Observer* observer) {
+  const std::lock_guard<Lock> guard(lock_);
+  observers_.push_back(observer);
+  drain_caches();
+}
+
+void Arena::remove_observer(Observer* observer) noexcept {
+  const std::lock_guard<Lock> guard(lock_);
+  observers_.erase(std::find(observers_.begin(), observers_.end(), observer));
+}
+
 void Arena::drain(ThreadCache& cache) noexcept {
   ledger_.absorb(cache.ledger());
   cache.drain(blocks_);
@@ -208,7 +219,10 @@ void Arena::before_fork() noexcept {
 }
 
 void Arena::after_fork(bool in_child) noexcept {
-  if (in_child) caches_.delete_others(this);
+  if (in_child) {
+    caches_.delete_others(this);
+    for (Observer* observer : observers_) observer->forked();
+  }
   caches_.resume();
   lock_.unlock();
 }

@@ -72,9 +72,9 @@ void Blocks::give_back(uintptr_t address) noexcept {
   end_span(span);
 }
 
-bool Blocks::resize(Span& span, Request& request, Stream stream) {
+bool Blocks::resize(Span& span, Request& request) {
   if (!heap_.resize(span.range, request)) {
-    Range* moved = heap_.relocate(span.range, span.uncached_size, request, stream);
+    Range* moved = heap_.relocate(span.range, span.uncached_size, request);
     if (moved == nullptr) return false;
     enter(span, nullptr);
     span.range = moved;
@@ -104,7 +104,7 @@ bool Blocks::add_slab(Request& request, unsigned size_class, unsigned shard) {
       std::aligned_alloc(64, align_up(count * sizeof(Record), 64)), &std::free);
   if (records == nullptr) throw std::bad_alloc();
 
-  Request range{kSlabSize, kSlabSize, false, request.effort};
+  Request range{kSlabSize, kSlabSize, request.stream, false, request.effort};
   Span* slab = make_span(range, Zone::fine, size_class);
   request.refusal = range.refusal;
   if (slab == nullptr) return false;

@@ -25,7 +25,7 @@ class Blocks {
   void give_back(uintptr_t address) noexcept;
 
   /// Resizes a block that has no class, without copying most of it. Its address may change.
-  bool resize(Span& span, Request& request, Stream stream);
+  bool resize(Span& span, Request& request);
 
  private:
   Span* make_span(Request& request, Zone zone, unsigned size_class);

@@ -57,7 +57,7 @@ bool Heap::resize(Range* range, Request& request) {
   return false;
 }
 
-Range* Heap::relocate(Range* range, size_t kept, Request& request, Stream stream) {
+Range* Heap::relocate(Range* range, size_t kept, Request& request) {
   const uintptr_t from = range->address;
   const Interval whole{align_up(from, kHugePage), align_down(from + kept, kHugePage)};
   if (range->region->zone == Zone::fine || whole.empty() ||
@@ -77,8 +77,8 @@ Range* Heap::relocate(Range* range, size_t kept, Request& request, Stream stream
     give_back(larger);
     return nullptr;
   }
-  backend_.copy(head.begin, from, head.size(), stream);
-  backend_.copy(tail.begin, whole.end, from + kept - whole.end, stream);
+  backend_.copy(head.begin, from, head.size(), request.stream);
+  backend_.copy(tail.begin, whole.end, from + kept - whole.end, request.stream);
   give_back(range);
   return larger;
 }

@@ -25,7 +25,7 @@ class Heap {
 
   /// Gives a larger range that has taken over the first `kept` bytes, mostly by moving their pages,
   /// and ends `range`.
-  Range* relocate(Range* range, size_t kept, Request& request, Stream stream);
+  Range* relocate(Range* range, size_t kept, Request& request);
 
   /// Releases idle pages as Pages::release_idle() does, and then the regions that are left empty.
   void release_idle(bool only_aged) noexcept;

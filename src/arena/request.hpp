@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "base/size.hpp"
+#include "device/backend.hpp"
 
 namespace allocator::core {
 
@@ -19,6 +20,7 @@ enum class Refusal { none, would_grow, limit, system };
 struct Request {
   size_t size = 0;
   size_t alignment = 0;
+  Stream stream = ALLOCATOR_STREAM_DEFAULT;
   bool zeroed = false;
   Effort effort = Effort::reuse;
 

@@ -1,4 +1,5 @@
-/* What the Python package calls to attach frameworks. Private: it changes with the package. */
+/* What the Python package calls to attach frameworks and record them. Private: it changes with the
+ * package. */
 #ifndef ALLOCATOR_HOOKS_H
 #define ALLOCATOR_HOOKS_H
 
@@ -42,6 +43,13 @@ ALLOCATOR_API size_t allocator_private_unclaimed_numpy_refusals(void);
 
 /* Probes the libc10 that is loaded from `path`, and becomes its CPU allocator. */
 ALLOCATOR_API allocator_status allocator_private_attach_torch(const char* path);
+
+/* As src/trace/recorder.hpp has it. The caller keeps `arena` until it stops the recording, which
+ * returns the errno that cut it short, or 0. */
+ALLOCATOR_API allocator_status
+allocator_private_start_recording(allocator_arena* arena, const char* path, int role,
+                                  size_t (*describe_site)(char*, size_t), void** recording);
+ALLOCATOR_API int allocator_private_stop_recording(allocator_arena* arena, void* recording);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,19 @@
+"""Gives buffers whose lifetimes are known their offsets in one slab, as small as can be."""
+
+from allocator._errors import InvalidPlanError
+from allocator.planning._csv import read_csv, read_plan, write_csv
+from allocator.planning._lifetimes import Lifetimes
+from allocator.planning._plan import Overflow, Plan
+from allocator.planning._solve import check, solve
+
+__all__ = [
+    "InvalidPlanError",
+    "Lifetimes",
+    "Overflow",
+    "Plan",
+    "check",
+    "read_csv",
+    "read_plan",
+    "solve",
+    "write_csv",
+]

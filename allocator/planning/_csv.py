@@ -1,0 +1,213 @@
+"""Problems, plans and traces as CSV: minimalloc's columns, and ours for aliases."""
+
+import array
+import csv
+import difflib
+import functools
+import io
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from allocator._files import AnyPath, replacing
+from allocator.planning import _cells
+from allocator.planning._columns import Integers, to_integers
+from allocator.planning._lifetimes import RESERVED_NAMES, Lifetimes, Origin
+from allocator.planning._table import Table, fold, meaning_of
+
+T = TypeVar("T")
+
+#: What a blank cell means in each column of numbers; None where one is not allowed.
+_BLANKS = {"lower": None, "upper": None, "size": None, "alignment": 1, "alias_offset": 0}
+_NO_OFFSET = -(2**63)
+_CONSTRAINTS = "alignment", "offset", "fixed", "gaps", "alias", "alias_offset"
+
+
+def read_csv(path: AnyPath) -> Lifetimes:
+    """Reads a problem, a plan or a trace. An `offset` is fixed, unless `fixed` says otherwise."""
+    reader = _Reader(path)
+    return reader.lifetimes(reader.fixed_offsets())
+
+
+def read_plan(path: AnyPath) -> tuple[Lifetimes, Integers]:
+    """Reads a file's offsets apart from its lifetimes, as `check` takes them."""
+    reader = _Reader(path)
+    if "offset" not in reader.numbers:
+        raise reader.table.fail(reader.table.header_line, "a plan needs the column offset")
+    offsets = reader.column("offset")
+    reader.refuse_where(offsets == _NO_OFFSET, "offset is missing")
+    return reader.lifetimes(None), offsets
+
+
+def write_csv(path: AnyPath, lifetimes: Lifetimes, offsets: npt.ArrayLike | None = None) -> None:
+    """Writes a problem or, with `offsets`, a plan. The old file stays until the new one is whole."""
+    columns: dict[str, Iterable[object]] = {"id": lifetimes.ids}
+    for name in _BLANKS:
+        if _BLANKS[name] is None or name in lifetimes._constraints:
+            columns[name] = getattr(lifetimes, name).tolist()
+    if "alias" in lifetimes._constraints:
+        columns["alias"] = ["" if row < 0 else lifetimes.ids[row] for row in lifetimes.alias]
+    if len(lifetimes.gaps):
+        columns["gaps"] = _format_gaps(lifetimes)
+    if offsets is not None:
+        columns["offset"] = to_integers(offsets, "offsets").tolist()
+        lifetimes._check_lengths(offsets=columns["offset"])
+        columns["fixed"] = (lifetimes.fixed >= 0).astype(int).tolist()
+    elif "fixed" in lifetimes._constraints:
+        columns["offset"] = ["" if offset < 0 else offset for offset in lifetimes.fixed.tolist()]
+    columns |= lifetimes.columns
+
+    with replacing(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows(zip(*columns.values(), strict=True))
+        text.detach()
+
+
+def _format_gaps(lifetimes: Lifetimes) -> Iterable[str]:
+    words = defaultdict(list)
+    for row, lower, upper, kept_from, kept_to in lifetimes.gaps.tolist():
+        words[row].append(f"{lower}-{upper}" + f"@{kept_from}:{kept_to}" * (kept_from < kept_to))
+    return (" ".join(words.get(row, ())) for row in range(len(lifetimes)))
+
+
+class _Reader:
+    def __init__(self, path: AnyPath) -> None:
+        self.table = Table(path)
+        self.lines = array.array("q")
+        names = self._name_columns()
+        self.closed = "end" in map(fold, self.table.header)
+        self.numbers = {name: array.array("q") for name in names if name in (*_BLANKS, "offset")}
+        self.texts: dict[str, list[str]] = {name: [] for name in names if name not in self.numbers}
+        for lines, columns in self.table.chunks():
+            self.lines.extend(lines)
+            for name, cells in zip(names, columns, strict=True):
+                if name in self.numbers:
+                    self.numbers[name] += self._read_numbers(name, cells, lines)
+                elif name == "id":
+                    self.texts[name] += map(str.strip, cells)
+                else:  # a trace has the same few names on every row
+                    self.texts[name] += map(sys.intern, map(str.strip, cells))
+
+    def lifetimes(self, fixed: Integers | None) -> Lifetimes:
+        numbers: dict[str, Any] = {
+            name: self.column(name) for name in _BLANKS if name in self.numbers
+        }
+        if self.closed:
+            self.refuse_where(
+                numbers["upper"] < numbers["lower"], "end must not be before its start"
+            )
+            self.refuse_where(numbers["upper"] == 2**63 - 1, "end must be below 2^63 - 1")
+            numbers["upper"] = numbers["upper"] + 1
+        ids = self.texts.get("id")
+        if ids is not None and "" in ids:
+            raise self.table.fail(self.lines[ids.index("")], "id is missing")
+        extras = {
+            name: cells
+            for name, cells in self.texts.items()
+            if name not in RESERVED_NAMES and (name.strip("_") or any(cells))
+        }
+        return Lifetimes(
+            **numbers,
+            ids=ids,
+            fixed=fixed,
+            gaps=self._read_filled("gaps", functools.partial(_cells.read_gaps, closed=self.closed)),
+            alias=self._read_filled("alias", str),
+            columns=extras,
+            _origin=Origin(self.table.file, self.lines),
+        )
+
+    def fixed_offsets(self) -> Integers | None:
+        flags = self._read_filled("fixed", _cells.read_flag) or {}
+        if "offset" not in self.numbers:
+            if flags:
+                raise self.table.fail(self.table.header_line, "fixed needs the column offset")
+            return None
+        offsets, wanted = self.column("offset"), np.full(len(self.lines), -1)
+        wanted[list(flags)] = list(flags.values())
+        self.refuse_where((wanted == 1) & (offsets == _NO_OFFSET), "it is fixed, but has no offset")
+        is_fixed = (wanted != 0) & (offsets != _NO_OFFSET)
+        self.refuse_where(
+            is_fixed & (offsets < 0), "offset cannot be negative; leave a free one blank"
+        )
+        return np.where(is_fixed, offsets, -1)
+
+    def column(self, name: str) -> Integers:
+        return np.asarray(self.numbers[name], np.int64)
+
+    def refuse_where(self, faults: npt.NDArray[np.bool_], cause: str) -> None:
+        if faults.any():
+            raise self.table.fail(self.lines[faults.argmax()], cause)
+
+    def _name_columns(self) -> list[str]:
+        """Ours by their meaning, and the others as they are written."""
+        names: list[str] = []
+        for written in self.table.header:
+            name = meaning_of(written)
+            if name not in RESERVED_NAMES:
+                self._warn_if_misspelt(written)
+                name = written
+                while name in names:
+                    name += "_"
+            elif name in names:
+                other = self.table.header[names.index(name)]
+                cause = f"the columns {other!r} and {written!r} both give {name}; keep one"
+                raise self.table.fail(self.table.header_line, cause)
+            names.append(name)
+        return names
+
+    def _warn_if_misspelt(self, written: str) -> None:
+        name = fold(written)
+        alike = difflib.get_close_matches(name, _CONSTRAINTS, 1, 0.7)
+        for constraint in alike or [word for word in _CONSTRAINTS if word in name][:1]:
+            cause = (
+                f"the column {written!r} is not a constraint; rename it if you mean {constraint}"
+            )
+            message = f"allocator: {self.table.fail(self.table.header_line, cause)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+
+    def _read_numbers(
+        self, name: str, cells: Sequence[str], lines: list[int]
+    ) -> "array.array[int]":
+        blank = _BLANKS.get(name, _NO_OFFSET)
+        try:
+            plain = map(int, cells) if blank is None else (int(cell or blank) for cell in cells)
+            return array.array("q", plain)
+        except (ValueError, OverflowError):
+            pass
+        units = name not in ("lower", "upper")
+
+        def read(cell: str) -> int:
+            if blank is not None and not cell.strip():
+                return blank
+            return _cells.read_integer(cell, self._notation, units=units)
+
+        pairs = zip(cells, lines, strict=True)
+        return array.array("q", (self._read_cell(name, *pair, read) for pair in pairs))
+
+    def _read_filled(self, name: str, read: Callable[[str], T]) -> dict[int, T] | None:
+        """By row, for the cells that are not blank."""
+        if name not in self.texts:
+            return None
+        filled = ((row, cell) for row, cell in enumerate(self.texts[name]) if cell)
+        return {row: self._read_cell(name, cell, self.lines[row], read) for row, cell in filled}
+
+    def _read_cell(self, name: str, cell: str, line: int, read: Callable[[str], T]) -> T:
+        try:
+            return read(cell)
+        except ValueError as error:
+            shown = f" ({cell.strip()!r:.60})" if cell.strip() else ""
+            raise self.table.fail(line, f"{name}{shown} {error}") from None
+
+    @functools.cached_property
+    def _notation(self) -> _cells.Notation:
+        return _cells.Notation(
+            comma_groups_thousands=self.table.delimiter == ",",
+            has_three_decimals=self.table.has(rb"(?<![\d.])(0|\d{4,20})\.000(?![\d.])"),
+        )

@@ -1,0 +1,195 @@
+"""The pictures of a plan and of live bytes. Past a few thousand shapes they are drawn as pixels."""
+
+import io
+import warnings
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+from allocator._files import AnyPath, replacing
+from allocator._sizes import format_size
+from allocator.planning._columns import Integers
+from allocator.planning._held import Held, held_periods
+from allocator.planning._lifetimes import Lifetimes
+from allocator.planning._plan import Plan
+
+try:
+    import matplotlib as mpl
+    from matplotlib.axes import Axes
+    from matplotlib.collections import PolyCollection
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+    from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("pictures need matplotlib: install the 'plot' extra") from error
+
+_PALETTE = "#4e79a7", "#f28e2b", "#59a14f", "#b07aa1", "#76b7b2", "#edc948", "#ff9da7", "#9c755f"
+_INK, _ALARM = "#1d2430", "#d62728"
+_MOST_VECTORS, _MOST_LABELS, _CURVE_POINTS = 2000, 80, 1200
+_WIDTH_IN_LETTERS = 150
+
+
+def format_of(path: AnyPath) -> str:
+    if (suffix := Path(path).suffix.lower()) not in (".svg", ".png"):
+        raise ValueError(f"a picture is written as .svg or .png, not as {Path(path).name!r}")
+    return suffix[1:]
+
+
+def save(figure: Figure, path: AnyPath) -> None:
+    picture = _render(figure, format_of(path))
+    with replacing(path) as file:
+        file.write(picture)
+
+
+def inline_svg(figure: Figure) -> str:
+    text = _render(figure, "svg").decode()
+    return text[text.index("<svg") :]
+
+
+def draw_plan(plan: Plan, held: Held | None = None) -> Figure:
+    held = held_periods(plan.lifetimes) if held is None else held
+    top = max(plan.size, min(plan.capacity or 0, 2 * plan.size))
+    figure, axes = _canvas(held, top, "address", height=5.5)
+    names, groups = _frameworks(plan.lifetimes, held)
+    _draw_blocks(axes, plan, held, groups if len(names) > 1 else None)
+
+    times, load = _thinned(axes, *held.load())
+    handles = [
+        Patch(color=_PALETTE[i], label=name) for i, name in enumerate(names) if len(names) > 1
+    ]
+    lines = axes.step(times, load, where="post", color=_INK, lw=0.7, label="live bytes")
+    quality = "optimal" if plan.optimal else f"lower bound {format_size(plan.lower_bound)}"
+    label = f"plan: {format_size(plan.size)}, {quality}"
+    lines.append(axes.axhline(plan.size, color=_INK, lw=0.8, ls="--", label=label))
+    if plan.capacity is not None:
+        label = f"capacity: {format_size(plan.capacity)}"
+        lines.append(axes.axhline(plan.capacity, color=_ALARM, lw=1, label=label))
+    _legend(figure, [*lines, *handles])
+    return figure
+
+
+def draw_load(lifetimes: Lifetimes, held: Held) -> Figure:
+    times, total = held.load()
+    figure, axes = _canvas(held, int(total.max(initial=0)), "live bytes", height=3.6)
+    names, groups = _frameworks(lifetimes, held)
+    if len(times):
+        shown, _ = _thinned(axes, times, total)
+        layers = [
+            held.load(groups == i)[1][np.searchsorted(times, shown)] for i in range(len(names))
+        ]
+        axes.stackplot(shown, layers, colors=_PALETTE, step="post", lw=0)
+        axes.axvline(times[total.argmax()], color=_INK, lw=0.8, ls="--")
+        _legend(figure, [Patch(color=_PALETTE[i], label=name) for i, name in enumerate(names)])
+    return figure
+
+
+def _canvas(held: Held, top: int, label: str, height: float) -> tuple[Figure, Axes]:
+    figure = Figure((10, height), layout="constrained")
+    axes = figure.subplots()
+    top = max(top, 1)
+    axes.set(xlabel="time", ylabel=label, xlim=_time_range(held), ylim=(0, top * 1.04))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_locator(MultipleLocator(1 << max(top.bit_length() - 3, 0)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: format_size(max(int(y), 0))))
+    return figure, axes
+
+
+def _time_range(held: Held) -> tuple[float, float]:
+    """A life with no real end, as in the trace of a killed process, runs off the edge."""
+    if not len(held.rows):
+        return 0, 1
+    start, last_birth, end = int(held.lower.min()), int(held.lower.max()), int(held.upper.max())
+    ending = int(held.upper[held.upper < end].max(initial=last_birth + 1))
+    if end - start > 1000 * (ending - start):
+        end = max(ending, last_birth + 1) + (ending - start) // 50 + 1
+    return float(start), max(float(end), np.nextafter(float(start), np.inf))
+
+
+def _frameworks(lifetimes: Lifetimes, held: Held) -> tuple[list[str], Integers]:
+    """Their names, and which of them each period belongs to."""
+    cells = lifetimes.columns.get("framework")
+    if cells is None:
+        return ["live bytes"], np.zeros(len(held.rows), np.int64)
+    names = sorted(set(cells))
+    numbers = {name: min(i, len(_PALETTE) - 1) for i, name in enumerate(names)}
+    if len(names) > len(_PALETTE):
+        names[len(_PALETTE) - 1 :] = ["others"]
+    groups = np.array([numbers[cells[row]] for row in held.rows.tolist()], np.int64)
+    return [_printable(name or "unnamed") for name in names], groups
+
+
+def _draw_blocks(axes: Axes, plan: Plan, held: Held, groups: Integers | None) -> None:
+    start, end = axes.get_xlim()
+    left, right = held.lower.astype(float), np.minimum(held.upper.astype(float), end)
+    bottom = plan.offsets[held.rows].astype(float)
+    top = bottom + held.size
+    corners = np.stack([left, bottom, right, bottom, right, top, left, top], 1).reshape(-1, 4, 2)
+
+    # Neighbours differ in shade, so that they can be told apart with no outline.
+    random = np.random.default_rng(0)
+    hues = (
+        random.integers(0, len(_PALETTE), len(plan.offsets))[held.rows]
+        if groups is None
+        else groups
+    )
+    colours = mpl.colors.to_rgba_array(_PALETTE)[hues]
+    colours += (1 - colours) * random.uniform(0, 0.45, (len(plan.offsets), 1))[held.rows]
+    many = len(corners) > _MOST_VECTORS
+    # Pixels get a hairline of their own colour, or blocks thinner than one would fade away.
+    edges = (
+        {"edgecolors": "face", "linewidths": 0.15}
+        if many
+        else {"edgecolors": "white", "linewidths": 0.3}
+    )
+    blocks = PolyCollection(corners, facecolors=colours, rasterized=many, **edges)  # type: ignore[arg-type]
+    axes.add_collection(blocks, autolim=False)
+
+    if "site" in plan.lifetimes.columns:  # a trace's ids are only numbers
+        return
+    letters = (right - left) / (end - start) * _WIDTH_IN_LETTERS
+    roomy = np.flatnonzero((letters >= 1) & (held.size > axes.get_ylim()[1] / 36))
+    for i in roomy[np.argsort(-(letters * held.size)[roomy])[:_MOST_LABELS]]:
+        name = _printable(plan.lifetimes.ids[held.rows[i]])
+        if len(name) < letters[i]:
+            x, y = corners[i].mean(axis=0)
+            axes.text(x, y, name, ha="center", va="center", size=7.5, color=_INK, parse_math=False)
+
+
+def _thinned(axes: Axes, times: Integers, load: Integers) -> tuple[Integers, Integers]:
+    """The highest point of each slice of time, so that no peak is lost."""
+    if len(times) <= _CURVE_POINTS:
+        return times, load
+    start, end = axes.get_xlim()
+    slices: npt.NDArray[np.float64] = np.floor((times - start) / (end - start) * _CURVE_POINTS)
+    order = np.lexsort((-load, slices))
+    kept = np.union1d(order[np.unique(slices[order], return_index=True)[1]], [0, len(times) - 1])
+    return times[kept], load[kept]
+
+
+def _legend(figure: Figure, handles: list[mpl.artist.Artist]) -> None:
+    labels = [str(handle.get_label()) for handle in handles]
+    legend = figure.legend(handles, labels, loc="outside upper center", ncols=6, frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+def _printable(name: str) -> str:
+    text = "".join(letter if letter.isprintable() else "?" for letter in name[:41])
+    return text if len(text) <= 40 else text[:39] + "…"
+
+
+def _render(figure: Figure, kind: str) -> bytes:
+    picture = io.BytesIO()
+    metadata = dict.fromkeys(
+        ["Date", "Creator", "Format", "Type"] if kind == "svg" else ["Software"]
+    )
+    with (
+        mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "allocator"}),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(picture, format=kind, dpi=150, metadata=metadata)
+    return picture.getvalue()

@@ -1,0 +1,78 @@
+"""When memory is held, once aliases and gaps are taken into account."""
+
+import itertools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from allocator.planning._columns import Integers
+from allocator.planning._lifetimes import Lifetimes
+
+
+class Held(NamedTuple):
+    """Periods over which a buffer that is not an alias keeps its bytes."""
+
+    rows: Integers
+    lower: Integers
+    upper: Integers
+    size: Integers
+
+    def load(self, chosen: object = slice(None)) -> tuple[Integers, Integers]:
+        """The times at which any period begins or ends, and what the `chosen` ones hold then."""
+        times = np.unique(np.concatenate([self.lower, self.upper]))
+        changes = np.zeros(len(times), np.int64)
+        lower, upper, size = (column[chosen] for column in self[1:])  # type: ignore[call-overload]
+        np.add.at(changes, np.searchsorted(times, lower), size)
+        np.subtract.at(changes, np.searchsorted(times, upper), size)
+        return times, changes.cumsum()
+
+
+def family_lives(lifetimes: Lifetimes) -> tuple[Integers, Integers, Integers]:
+    """The rows that are not aliases, each with its life stretched over those of its aliases."""
+    roots, lower, upper = _roots(lifetimes), lifetimes.lower.copy(), lifetimes.upper.copy()
+    np.minimum.at(lower, roots, lifetimes.lower)
+    np.maximum.at(upper, roots, lifetimes.upper)
+    rows = np.flatnonzero(lifetimes.alias < 0)
+    return rows, lower[rows], upper[rows]
+
+
+def held_periods(lifetimes: Lifetimes) -> Held:
+    """As the solver sees it: a gap that keeps anything keeps all."""
+    periods = np.stack(family_lives(lifetimes), axis=1)
+    gaps = lifetimes.gaps[lifetimes.gaps[:, 3] == lifetimes.gaps[:, 4], :3]
+    if len(gaps):
+        roots = _roots(lifetimes)
+        lives = np.stack([np.arange(len(lifetimes)), lifetimes.lower, lifetimes.upper], axis=1)
+        broken = roots[gaps[:, 0]]
+        # For each family and time, the change in its lives and in its gaps.
+        changes: dict[tuple[int, int], list[int]] = defaultdict(lambda: [0, 0])
+        for kind, table in enumerate([lives[np.isin(roots, broken)], gaps]):
+            for row, lower, upper in table.tolist():
+                changes[int(roots[row]), lower][kind] += 1
+                changes[int(roots[row]), upper][kind] -= 1
+        pieces = np.array(_pieces(changes), np.int64).reshape(-1, 3)
+        periods = np.concatenate([periods[~np.isin(periods[:, 0], broken)], pieces])
+    rows, lower, upper = periods.T
+    return Held(rows, lower, upper, lifetimes.size[rows])
+
+
+def _pieces(changes: dict[tuple[int, int], list[int]]) -> list[list[int]]:
+    pieces: list[list[int]] = []
+    alive = in_gaps = 0
+    for (root, time), (next_root, next_time) in itertools.pairwise(sorted(changes)):
+        alive += changes[root, time][0]
+        in_gaps += changes[root, time][1]
+        if root != next_root or 0 < alive == in_gaps:
+            continue
+        if not pieces or pieces[-1][::2] != [root, time]:
+            pieces.append([root, time, time])
+        pieces[-1][2] = next_time
+    return pieces
+
+
+def _roots(lifetimes: Lifetimes) -> Integers:
+    roots = np.where(lifetimes.alias < 0, np.arange(len(lifetimes)), lifetimes.alias)
+    while (roots[roots] != roots).any():
+        roots = roots[roots]
+    return roots

@@ -1,0 +1,18 @@
+from collections.abc import Callable
+
+from allocator.planning._columns import Integers
+from allocator.planning._lifetimes import Lifetimes
+
+MOST_BUFFERS: int
+
+def validate(lifetimes: Lifetimes) -> None: ...
+def check_plan(lifetimes: Lifetimes, offsets: Integers, capacity: int) -> None: ...
+def solve(
+    lifetimes: Lifetimes,
+    offsets: Integers,
+    capacity: int,
+    effort: float,
+    time_limit: float,
+    method: int,
+    progress: Callable[[int | None, int], object] | None,
+) -> dict[str, int]: ...

@@ -1,0 +1,80 @@
+"""The core's planner. Its messages name buffers by index."""
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from allocator cimport capi
+from allocator.capi cimport allocator_problem, check
+
+MOST_BUFFERS = capi.ALLOCATOR_MAX_BUFFERS
+
+
+def validate(lifetimes):
+    cdef allocator_problem problem = borrow(lifetimes)
+    with nogil:
+        check(capi.allocator_problem_validate(&problem))
+
+
+def check_plan(lifetimes, offsets, int64_t capacity):
+    cdef allocator_problem problem = borrow(lifetimes)
+    cdef const int64_t* places = first(offsets, problem.count)
+    with nogil:
+        check(capi.allocator_plan_check(&problem, places, capacity))
+
+
+def solve(lifetimes, offsets, capacity, effort, time_limit, method, progress):
+    """Fills `offsets`, and returns the fields of `allocator_plan`."""
+    cdef allocator_problem problem = borrow(lifetimes)
+    cdef int64_t* places = <int64_t*>first(offsets, problem.count)
+    cdef list listener = [progress, None]
+    cdef capi.allocator_plan_options options = capi.allocator_plan_options(
+        struct_size=sizeof(capi.allocator_plan_options), capacity=capacity, effort=effort,
+        time_limit=time_limit, method=method, progress=tell, context=<void*>listener)
+    cdef capi.allocator_plan plan
+    plan.struct_size = sizeof(plan)
+    with nogil:
+        status = capi.allocator_plan_solve(&problem, &options, places, &plan)
+    if listener[1] is not None:
+        raise listener.pop()
+    check(status)
+    return plan
+
+
+cdef int tell(void* context, int64_t size, int64_t lower_bound) noexcept with gil:
+    """`context` holds the user's function, and a place for what it or a signal handler raises."""
+    cdef list listener = <list>context
+    try:
+        PyErr_CheckSignals()
+        if listener[0] is None:
+            return False
+        return bool(listener[0](None if size < 0 else size, lower_bound)) and size >= 0
+    except BaseException as error:
+        listener[1] = error
+        return True
+
+
+cdef allocator_problem borrow(lifetimes) except *:
+    cdef allocator_problem problem
+    memset(&problem, 0, sizeof(problem))
+    problem.struct_size = sizeof(problem)
+    problem.count = len(lifetimes)
+    problem.lower = first(lifetimes.lower, problem.count)
+    problem.upper = first(lifetimes.upper, problem.count)
+    problem.size = first(lifetimes.size, problem.count)
+    given = lifetimes._constraints
+    problem.alignment = first(given.get("alignment"), problem.count)
+    problem.fixed = first(given.get("fixed"), problem.count)
+    problem.alias = first(given.get("alias"), problem.count)
+    problem.alias_offset = first(given.get("alias_offset"), problem.count)
+    problem.gap_count = len(lifetimes.gaps)
+    problem.gaps = <const capi.allocator_gap*>first(lifetimes.gaps.ravel(), 5 * problem.gap_count)
+    return problem
+
+
+cdef const int64_t* first(const int64_t[::1] array, Py_ssize_t count) except? NULL:
+    if array is None:
+        return NULL
+    if array.shape[0] != count:
+        raise ValueError(f"expected {count} values, one for each buffer, not {array.shape[0]}")
+    return &array[0] if count else NULL

@@ -1,0 +1,88 @@
+"""The planner's answer."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from allocator._arena import Arena, default_arena
+from allocator._buffer import Buffer
+from allocator._files import AnyPath
+from allocator._sizes import format_size
+from allocator.planning._columns import Integers
+from allocator.planning._lifetimes import Lifetimes
+
+_LEAST_ALIGNMENT, _MOST_ALIGNMENT = 64, 2 << 20
+
+
+class Overflow(NamedTuple):
+    """Where a plan exceeds its capacity."""
+
+    #: When too much is live, if it ever is; else when the plan is highest.
+    instant: int
+    #: The ids of those that end past the capacity then, highest first.
+    buffers: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """An offset for each buffer, and what is proved about the size."""
+
+    lifetimes: Lifetimes
+    offsets: Integers
+    size: int
+    #: No plan is smaller.
+    lower_bound: int
+    #: The most bytes that are held at one time.
+    max_load: int
+    #: When that is, if it exceeds the capacity; else when the plan is highest.
+    peak_time: int
+    capacity: int | None
+
+    @property
+    def optimal(self) -> bool:
+        """Whether it is proved that no plan is smaller."""
+        return self.size == self.lower_bound
+
+    @property
+    def fits(self) -> bool | None:
+        """False is proved. None means that no plan was found in time, or there is no capacity."""
+        if self.capacity is None or self.lower_bound <= self.capacity < self.size:
+            return None
+        return self.size <= self.capacity
+
+    @property
+    def overflow(self) -> Overflow | None:
+        if self.capacity is None or self.fits:
+            return None
+        lifetimes, ends = self.lifetimes, self.offsets + self.lifetimes.size
+        over = ends > self.capacity
+        live = over & (lifetimes.lower <= self.peak_time) & (self.peak_time < lifetimes.upper)
+        rows = np.flatnonzero(live if live.any() else over)  # a source can outlast its own life
+        rows = rows[np.argsort(-ends[rows], kind="stable")]
+        return Overflow(self.peak_time, tuple(lifetimes.ids[row] for row in rows))
+
+    def allocate(self, arena: Arena | None = None) -> list[Buffer]:
+        """Takes one slab from `arena`, or from the default one, and gives each buffer's view of it.
+
+        The slab is freed when the last of them is closed or dropped.
+        """
+        multiple = math.lcm(_LEAST_ALIGNMENT, *np.unique(self.lifetimes.alignment).tolist())
+        alignment = math.gcd(multiple, _MOST_ALIGNMENT)
+        arena = default_arena() if arena is None else arena
+        with arena.allocate(self.size + multiple - alignment, alignment) as slab:
+            start = -slab.ptr % multiple
+            places = zip(self.offsets.tolist(), self.lifetimes.size.tolist(), strict=True)
+            return [slab.view("uint8", size, offset=start + offset) for offset, size in places]
+
+    def plot(self, path: AnyPath) -> None:
+        """Draws address against time, as SVG or PNG. It needs matplotlib, from the `plot` extra."""
+        from allocator.planning import _drawing
+
+        _drawing.save(_drawing.draw_plan(self), path)
+
+    def __repr__(self) -> str:
+        quality = "optimal" if self.optimal else f"lower bound {format_size(self.lower_bound)}"
+        fits = "" if self.capacity is None else f", fits={self.fits}"
+        return f"<Plan: {len(self.offsets):,} buffers in {format_size(self.size)}, {quality}{fits}>"

@@ -1,0 +1,63 @@
+"""Runs lifetimes through a real arena."""
+
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from allocator._arena import Arena
+from allocator._device import Device
+from allocator._errors import OutOfMemoryError
+from allocator._sizes import Size
+from allocator._stats import Stats
+
+if TYPE_CHECKING:
+    from allocator.planning import Lifetimes
+
+
+@dataclass(frozen=True)
+class Replay:
+    """How a replay ended."""
+
+    #: At the end, or at the refusal.
+    stats: Stats
+    #: The row that was refused, and the arena's message.
+    refused: int | None = None
+    reason: str | None = None
+
+    @property
+    def fits(self) -> bool:
+        return self.refused is None
+
+
+def replay(
+    lifetimes: "Lifetimes", limit: Size | None = None, device: Device | str = "cpu"
+) -> Replay:
+    """Allocates and frees every buffer in order, in a fresh arena, up to the first refusal.
+
+    The memory is never touched, so a trace may be larger than this machine.
+    """
+    import numpy as np
+
+    from allocator.planning._held import family_lives
+
+    if (lifetimes.fixed >= 0).any() or len(lifetimes.gaps):
+        message = "allocator: a replay ignores fixed offsets and gaps, since an arena has neither"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    rows, lower, upper = family_lives(lifetimes)
+    # Deaths come first, since lives are half-open.
+    events = np.argsort(np.concatenate([upper, lower]), kind="stable").tolist()
+    sizes, alignments = lifetimes.size[rows].tolist(), lifetimes.alignment[rows].tolist()
+
+    arena, live = Arena(device, limit, idle_delay=None), {}
+    for event in events:
+        is_birth, i = divmod(event, len(rows))
+        if not is_birth:
+            del live[i]
+            continue
+        try:
+            live[i] = arena.allocate(sizes[i], alignments[i])
+        except OutOfMemoryError as error:
+            return Replay(arena.stats(), int(rows[i]), str(error))
+        except ValueError as error:
+            raise ValueError(lifetimes._explain(f"buffer #{rows[i]}: {error}")) from None
+    return Replay(arena.stats())

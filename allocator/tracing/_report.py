@@ -1,0 +1,18 @@
+from typing import TYPE_CHECKING
+
+from allocator._files import AnyPath
+
+if TYPE_CHECKING:
+    from allocator.planning import Lifetimes
+
+
+def report(
+    lifetimes: "Lifetimes", path: AnyPath, *, title: str = "Memory report"
+) -> dict[str, object]:
+    """Writes one self-contained HTML page on where the memory goes, and returns its figures.
+
+    It needs matplotlib, from the `plot` extra.
+    """
+    from allocator.tracing._page import write_page
+
+    return write_page(lifetimes, path, title)

@@ -1,0 +1,47 @@
+#include "abi/barrier.hpp"
+#include "planning/check.hpp"
+#include "planning/solve.hpp"
+
+using namespace allocator::core;
+
+namespace {
+
+planning::Problem read_problem(const allocator_problem* given) {
+  allocator_problem known{};
+  const size_t size = common_size(given, "problem");
+  std::memcpy(&known, given, size);
+  const auto* bytes = reinterpret_cast<const char*>(given);
+  if (std::any_of(bytes + size, bytes + given->struct_size, [](char byte) { return byte != 0; })) {
+    reject("the problem has constraints that version " ALLOCATOR_VERSION " does not know");
+  }
+  return planning::Problem(known);
+}
+
+}  // namespace
+
+allocator_status allocator_problem_validate(const allocator_problem* problem) {
+  return guarded([&] { planning::validate(read_problem(problem)); });
+}
+
+allocator_status allocator_plan_solve(const allocator_problem* given,
+                                      const allocator_plan_options* options, int64_t* offsets,
+                                      allocator_plan* plan) {
+  return guarded([&] {
+    const planning::Problem problem = read_problem(given);
+    if (problem.count() != 0) required(offsets, "offsets");
+    common_size(plan, "plan");
+    allocator_plan_options chosen = ALLOCATOR_PLAN_OPTIONS_INIT;
+    if (options != nullptr) std::memcpy(&chosen, options, common_size(options, "options"));
+    write_struct(plan, planning::solve(problem, chosen, offsets), "plan");
+  });
+}
+
+allocator_status allocator_plan_check(const allocator_problem* given, const int64_t* offsets,
+                                      int64_t capacity) {
+  return guarded([&] {
+    const planning::Problem problem = read_problem(given);
+    if (problem.count() != 0) required(offsets, "offsets");
+    if (capacity < ALLOCATOR_NONE) reject("the capacity cannot be negative");
+    planning::check(problem, offsets, capacity);
+  });
+}

@@ -1,0 +1,18 @@
+// The validator. It shares no logic with the solver, so that one mistake cannot hide in both.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "planning/problem.hpp"
+
+namespace allocator::core::planning {
+
+/// Throws an Error that names the buffers at fault.
+void check(const Problem& problem, const int64_t* offsets, int64_t capacity);
+
+/// Describes the first two buffers that overlap, or is empty. Only the offsets of roots are read,
+/// and those that are ALLOCATOR_NONE are passed over.
+std::string find_collision(const Problem& problem, const int64_t* offsets);
+
+}  // namespace allocator::core::planning

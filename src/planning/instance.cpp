@@ -1,0 +1,111 @@
+#include "planning/instance.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <tuple>
+
+#include "planning/random.hpp"
+
+namespace allocator::core::planning {
+
+Instance::Instance(std::vector<Item> items, const std::vector<Period>& periods, Budget& budget)
+    : items_(std::move(items)) {
+  const Work each_stage = 5 * periods.size() * floor_log2(periods.size() + 2);
+  sort_items(periods);
+  budget.spend(each_stage);
+  find_instants(periods);
+  budget.spend(each_stage);
+  make_runs(periods);
+  measure();
+  budget.spend(each_stage);
+}
+
+Bytes Instance::height_of(const Offsets& offsets) const {
+  Bytes height = 0;
+  for (Index i = 0; i < count(); ++i) height = std::max(height, offsets[i] + items_[i].size);
+  return height;
+}
+
+void Instance::sort_items(const std::vector<Period>& periods) {
+  const auto key = [&](const Item& item) {
+    return std::tie(periods[item.runs_begin].lower, periods[item.runs_end - 1].upper, item.size,
+                    item.fingerprint, item.source);
+  };
+  const auto precedes = [&](const Item& a, const Item& b) { return key(a) < key(b); };
+  if (!std::is_sorted(items_.begin(), items_.end(), precedes)) {
+    std::sort(items_.begin(), items_.end(), precedes);
+  }
+}
+
+/// The live set is maximal at each birth that a death follows.
+void Instance::find_instants(const std::vector<Period>& periods) {
+  std::vector<int64_t> births, deaths;
+  births.reserve(periods.size());
+  deaths.reserve(periods.size());
+  for (const Period& period : periods) {
+    births.push_back(period.lower);
+    deaths.push_back(period.upper);
+  }
+  std::sort(births.begin(), births.end());
+  std::sort(deaths.begin(), deaths.end());
+  auto death = deaths.begin();
+  for (size_t i = 0; i < births.size(); ++i) {
+    while (*death <= births[i]) ++death;
+    if (i + 1 == births.size() || *death <= births[i + 1]) times_.push_back(births[i]);
+  }
+}
+
+void Instance::make_runs(const std::vector<Period>& periods) {
+  // Most answers are close to the last, so the search widens from there.
+  const auto instant_from = [&](Instant start, int64_t time) {
+    size_t reach = 8;
+    while (start + reach < times_.size() && times_[start + reach] < time) reach *= 8;
+    const auto end = times_.begin() + std::min(start + reach, times_.size());
+    return static_cast<Instant>(std::lower_bound(times_.begin() + start, end, time) -
+                                times_.begin());
+  };
+  runs_.reserve(periods.size());
+  Instant birth = 0;
+  for (Index i = 0; i < count(); ++i) {
+    Item& item = items_[i];
+    const Slice<Period> own{periods.data() + item.runs_begin, periods.data() + item.runs_end};
+    birth = instant_from(birth, own.from->lower);
+    born_from_.resize(birth + 1, i);
+    item.log_duration = rough_log2(static_cast<uint64_t>(own.to[-1].upper) - own.from->lower);
+    item.hull = {birth, birth};
+    item.runs_begin = static_cast<Index>(runs_.size());
+    for (const Period& period : own) {
+      const Instant first = instant_from(item.hull.last, period.lower);
+      if (&period == own.from || first != item.hull.last) runs_.push_back({first, first});
+      item.hull.last = runs_.back().last = instant_from(first, period.upper);
+    }
+    item.runs_end = static_cast<Index>(runs_.size());
+  }
+  born_from_.resize(instants() + 1, count());
+}
+
+void Instance::measure() {
+  Bytes common = 0;  // divides every offset that resting on other items can give
+  for (const Item& item : items_) {
+    if (common != 1)
+      common = std::gcd(std::gcd(common, item.size), item.is_fixed() ? item.fixed : 0);
+  }
+  const bool aligned_anyway = std::all_of(items_.begin(), items_.end(), [&](const Item& item) {
+    return item.is_fixed() || item.alignment == 1 ||
+           (item.phase == 0 && common % item.alignment == 0);
+  });
+  step_ = common;
+  for (Item& item : items_) {
+    if (aligned_anyway || item.is_fixed()) std::tie(item.alignment, item.phase) = std::tuple(1, 0);
+    const Bytes own = item.is_fixed() ? item.fixed : std::gcd(item.alignment, item.phase);
+    if (grain_ != 1) grain_ = std::gcd(grain_, own);
+    if (item.alignment != 1) step_ = std::gcd(step_, own);
+    plain_ = plain_ && item.alignment == 1 && !item.is_fixed() && !item.has_gaps();
+    pairs_ += born_from_[item.hull.last] - (&item - items_.data()) - 1;
+    for (const Run run : runs(item)) cells_ += run.last - run.first;
+  }
+  grain_ = std::max<Bytes>(grain_, 1);
+  step_ = std::max<Bytes>(step_, 1);
+}
+
+}  // namespace allocator::core::planning

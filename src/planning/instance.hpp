@@ -1,0 +1,136 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "planning/budget.hpp"
+
+namespace allocator::core::planning {
+
+/// Real ones are below 2^63, so the sum of two cannot overflow.
+using Bytes = uint64_t;
+using Offsets = std::vector<Bytes>;
+constexpr Bytes kNowhere = UINT64_MAX;
+
+using Index = uint32_t;
+
+/// A time at which a maximal set of items is live. No other time matters.
+using Instant = uint32_t;
+
+/// Both are half-open: one in the caller's time, and one in instants.
+struct Period {
+  int64_t lower, upper;
+};
+struct Run {
+  Instant first, last;
+  bool overlaps(Run other) const { return first < other.last && other.first < last; }
+};
+
+template <typename T>
+struct Slice {
+  const T* from;
+  const T* to;
+  const T* begin() const { return from; }
+  const T* end() const { return to; }
+  size_t size() const { return to - from; }
+};
+
+/// What is placed as one: a buffer with its aliases.
+struct Item {
+  Bytes size;  ///< not zero
+  /// Its offset is `phase` more than a multiple of `alignment`.
+  Bytes alignment = 1;
+  Bytes phase = 0;
+  Bytes fixed = kNowhere;
+  /// Orders items that are otherwise equal.
+  uint64_t fingerprint = 0;
+  /// What the instance's maker knows it by.
+  Index source = 0;
+  /// Its periods among those given to the instance; afterwards, its runs there.
+  Index runs_begin = 0, runs_end = 0;
+
+  // Set by the instance:
+  Run hull = {};
+  uint32_t log_duration = 0;
+
+  bool is_fixed() const { return fixed != kNowhere; }
+  bool has_gaps() const { return runs_end - runs_begin > 1; }
+
+  /// The lowest offset from `offset` on that is aligned.
+  Bytes aligned(Bytes offset) const {
+    if (alignment == 1) return offset;
+    const Bytes excess = (offset + alignment - phase) % alignment;
+    return excess == 0 ? offset : offset + alignment - excess;
+  }
+};
+
+/// The problem as the solvers see it. Items are in order of birth, and in the same order however
+/// they were given.
+class Instance {
+ public:
+  /// Each item has one period or more, in rising order.
+  Instance(std::vector<Item> items, const std::vector<Period>& periods, Budget& budget);
+
+  const std::vector<Item>& items() const { return items_; }
+  const Item& operator[](Index i) const { return items_[i]; }
+  Index count() const { return static_cast<Index>(items_.size()); }
+  Instant instants() const { return static_cast<Instant>(times_.size()); }
+  int64_t time_of(Instant instant) const { return times_[instant]; }
+
+  Slice<Run> runs(const Item& item) const {
+    return {runs_.data() + item.runs_begin, runs_.data() + item.runs_end};
+  }
+
+  /// The first item that is born at `instant` or later.
+  Index born_from(Instant instant) const { return born_from_[instant]; }
+
+  /// Whether no item is aligned, fixed or has gaps, so that stacked items can change places.
+  bool is_plain() const { return plain_; }
+  /// Every offset is a multiple of this.
+  Bytes grain() const { return grain_; }
+  Bytes padded(const Item& item) const {
+    return grain_ == 1 ? item.size : (item.size + grain_ - 1) / grain_ * grain_;
+  }
+  /// The least size of any plan is a multiple of this.
+  Bytes step() const { return step_; }
+
+  /// The sum over instants of the live items, and a bound on the pairs that are live together.
+  uint64_t cells() const { return cells_; }
+  uint64_t pairs() const { return pairs_; }
+
+  /// For each instant, the sum of `value(item)` over the items that are live.
+  template <typename Value>
+  std::vector<Bytes> sum_by_instant(Value value) const {
+    std::vector<Bytes> sums(instants() + 1);
+    for (const Item& item : items_) {
+      const Bytes amount = value(item);
+      for (const Run run : runs(item)) {
+        sums[run.first] += amount;
+        sums[run.last] -= amount;
+      }
+    }
+    sums.pop_back();
+    for (Instant t = 1; t < instants(); ++t) sums[t] += sums[t - 1];
+    return sums;
+  }
+
+  Bytes height_of(const Offsets& offsets) const;
+
+ private:
+  void sort_items(const std::vector<Period>& periods);
+  void find_instants(const std::vector<Period>& periods);
+  void make_runs(const std::vector<Period>& periods);
+  void measure();
+
+  std::vector<Item> items_;
+  std::vector<Run> runs_;
+  std::vector<int64_t> times_;
+  std::vector<Index> born_from_;
+  bool plain_ = true;
+  Bytes grain_ = 0;
+  Bytes step_ = 0;
+  uint64_t cells_ = 0;
+  uint64_t pairs_ = 0;
+};
+
+}  // namespace allocator::core::planning

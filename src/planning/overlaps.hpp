@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "planning/instance.hpp"
+
+namespace allocator::core::planning {
+
+/// Who is live with whom, spelt out. That is quadratic, so it is for small instances only.
+class Overlaps {
+ public:
+  static bool is_affordable(const Instance& instance) {
+    return instance.count() <= 5000 && instance.cells() + 2 * instance.pairs() <= 4'000'000;
+  }
+
+  Overlaps(const Instance& instance, Budget& budget);
+
+  Slice<Index> live_at(Instant instant) const { return live_at_[instant]; }
+  Slice<Index> live_with(Index item) const { return live_with_[item]; }
+  /// The fixed ones among those, in order of offset.
+  Slice<Index> fixed_with(Index item) const { return fixed_with_[item]; }
+  /// The others that have the same runs and alignment, and are not fixed either.
+  Slice<Index> peers_of(Index item) const { return peers_[item]; }
+
+ private:
+  class Lists {
+   public:
+    void add(Index entry) { entries_.push_back(entry); }
+    void end_list() { starts_.push_back(static_cast<Index>(entries_.size())); }
+    Slice<Index> operator[](size_t i) const {
+      return {entries_.data() + starts_[i], entries_.data() + starts_[i + 1]};
+    }
+
+   private:
+    std::vector<Index> entries_;
+    std::vector<Index> starts_{0};
+  };
+
+  Lists live_at_, live_with_, fixed_with_, peers_;
+};
+
+}  // namespace allocator::core::planning

@@ -1,0 +1,150 @@
+#include "planning/portfolio.hpp"
+
+#include <algorithm>
+#include <optional>
+
+#include "planning/repair.hpp"
+#include "planning/rota.hpp"
+#include "planning/search.hpp"
+#include "planning/windows.hpp"
+
+namespace allocator::core::planning {
+namespace {
+
+/// Even with no bound on work, the other methods should not wait longer for greedy.
+constexpr Work kMostForGreedy = 10'000'000'000;
+
+/// Builds its value when that is first used: most instances are done before most methods start.
+template <typename T, typename... Arguments>
+T& made(std::optional<T>& value, Arguments&... arguments) {
+  return value ? *value : value.emplace(arguments...);
+}
+
+class Portfolio {
+ public:
+  Portfolio(const Instance& instance, Bytes capacity, Budget& budget, Best& best)
+      : instance_(instance), capacity_(capacity), budget_(budget), best_(best) {}
+
+  void run() {
+    open();
+    Rota rota = make_rota();
+    constexpr void (Portfolio::* kTurns[])() = {&Portfolio::sweep_on, &Portfolio::mend_windows,
+                                                &Portfolio::search_at_bound,
+                                                &Portfolio::search_above_bound};
+    while (!is_done()) {
+      const size_t method = rota.next();
+      const Work start = budget_.spent(), length = turn_length();
+      const Bytes size = best_.size, bound = best_.lower_bound;
+      (this->*kTurns[method])();
+      rota.charge(method, std::max(budget_.spent() - start, length),
+                  best_.size < size || best_.lower_bound > bound);
+    }
+  }
+
+ private:
+  Bytes goal() const { return std::max(capacity_, best_.lower_bound); }
+  bool is_done() const { return best_.size <= goal(); }
+  Work turn_length() const {
+    return std::min<Work>(budget_.spent() / 16, 50'000'000) + 100 * instance_.count();
+  }
+
+  /// Sweeps, windows, and the two searches. The search is the best method for some hundreds of
+  /// items, but one dive of it is quadratic; and on a huge instance one sweep costs many windows.
+  Rota make_rota() const {
+    const Work count = instance_.count(), dive = count * count;
+    const bool small = count <= 1500;
+    Rota rota;
+    rota.add(small ? 1 : 4, is_huge_and_sparse() ? 500 * count : 0);
+    rota.add(small ? 4 : 2);
+    if (Overlaps::is_affordable(instance_)) {
+      rota.add(small ? 4 : 2, dive);
+      rota.add(small ? 3 : 1, 2 * dive);
+    }
+    return rota;
+  }
+
+  bool is_huge() const { return instance_.count() >= 100'000; }
+  bool is_huge_and_sparse() const {
+    return is_huge() && instance_.pairs() < 200 * Work{instance_.count()};
+  }
+
+  /// The plain sweeps, and greedy by size, which we promise never to be worse than.
+  void open() {
+    is_huge_and_sparse() ? place_greedily() : sweep();
+    budget_.enforce();
+    if (is_huge_and_sparse()) return;
+    for (unsigned i = 1; i < Repair::kPlainSweeps && !is_huge() && !is_done(); ++i) sweep();
+    if (!is_done() && 2 * instance_.pairs() <= std::min(budget_.limit(), kMostForGreedy))
+      place_greedily();
+  }
+
+  void offer(Offsets offsets) {
+    const Bytes size = offsets.empty() ? kNowhere : instance_.height_of(offsets);
+    if (size >= best_.size) return;
+    best_.offsets = std::move(offsets);
+    best_.size = size;
+  }
+
+  void place_greedily() { offer(greedy_by_size(instance_, best_.size, budget_)); }
+
+  void sweep() { offer(made(repair_, instance_, budget_, random_).next_plan(goal())); }
+
+  void sweep_on() {
+    for (const Work end = budget_.spent() + turn_length(); budget_.spent() < end && !is_done();)
+      sweep();
+  }
+
+  void mend_windows() {
+    made(windows_, instance_, budget_, random_).lower(best_.offsets, goal(), turn_length());
+    best_.size = instance_.height_of(best_.offsets);
+  }
+
+  /// Even with a capacity: the tightest target prunes most, so it is often the quickest to reach.
+  void search_at_bound() { search(at_bound_, best_.lower_bound); }
+
+  void search_above_bound() {
+    if (capacity_ > best_.lower_bound && (at_capacity_ = !at_capacity_)) {
+      search(for_capacity_, capacity_);
+      return;
+    }
+    // Bolder after a success, more modest after a failure. In the end only the least step is left,
+    // which can prove the plan optimal.
+    constexpr unsigned kMostModest = 6, kLeastStep = 63;
+    const Bytes stride = std::max<Bytes>((best_.size - goal()) >> modesty_, 1);
+    const Answer answer = search(below_best_, best_.size - stride);
+    if (answer == Answer::found) modesty_ = std::clamp(modesty_, 1u, kMostModest - 1) - 1;
+    if (answer == Answer::unknown) modesty_ = modesty_ < kMostModest ? modesty_ + 1 : kLeastStep;
+  }
+
+  Answer search(std::optional<Search>& slot, Bytes target) {
+    const Bytes step = instance_.step();
+    target = target / step * step;
+    Search& search = made(slot, instance_, made(overlaps_, instance_, budget_), budget_, random_);
+    const Answer answer = search.run(target, turn_length());
+    if (answer == Answer::found) offer(search.offsets());
+    if (answer == Answer::impossible)
+      best_.lower_bound = std::max(best_.lower_bound, target + step);
+    return answer;
+  }
+
+  const Instance& instance_;
+  const Bytes capacity_;
+  Budget& budget_;
+  Best& best_;
+  Random random_;
+  std::optional<Repair> repair_;
+  std::optional<Windows> windows_;
+  std::optional<Overlaps> overlaps_;
+  std::optional<Search> at_bound_, for_capacity_, below_best_;
+  bool at_capacity_ = false;
+  /// How many times the way from the best size to the goal is halved, to give a target.
+  unsigned modesty_ = 1;
+};
+
+}  // namespace
+
+void run_portfolio(const Instance& instance, Bytes capacity, Budget& budget, Best& best) {
+  Portfolio(instance, capacity, budget, best).run();
+}
+
+}  // namespace allocator::core::planning

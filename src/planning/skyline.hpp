@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+#include <queue>
+#include <vector>
+
+#include "planning/busy_runs.hpp"
+#include "planning/fit_tree.hpp"
+#include "planning/occupancy.hpp"
+
+namespace allocator::core::planning {
+
+/// Makes a plan in one sweep up the addresses. Whenever a stretch of time falls free, it takes the
+/// item of highest priority that fits in it. About a microsecond an item, at any scale.
+class Skyline {
+ public:
+  Skyline(const Instance& instance, Budget& budget);
+
+  Offsets sweep(const std::vector<uint32_t>& priorities);
+
+ private:
+  /// At `height`, a placed item ends, or one that fixed items were in the way of can be tried
+  /// again.
+  struct Event {
+    Bytes height;
+    Index item;
+    bool operator<(const Event& other) const {
+      return height != other.height ? height > other.height : item > other.item;
+    }
+  };
+
+  void fill(Run stretch, Bytes height);
+
+  const Instance& instance_;
+  Budget& budget_;
+  FitTree unplaced_;
+  BusyRuns busy_;
+  std::optional<Occupancy> fixed_;
+  std::priority_queue<Event> events_;
+  std::vector<Run> stretches_;
+  Offsets offsets_;
+};
+
+}  // namespace allocator::core::planning

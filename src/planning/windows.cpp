@@ -1,0 +1,138 @@
+#include "planning/windows.hpp"
+
+#include <algorithm>
+#include <queue>
+
+#include "planning/repair.hpp"
+#include "planning/search.hpp"
+
+namespace allocator::core::planning {
+namespace {
+
+constexpr Index kBlock = 256;
+
+/// A wider window gains nothing over sweeping the whole instance.
+constexpr Index kMostBirths = 3000;
+
+constexpr unsigned kMostModest = 5;
+
+struct Way {
+  Index margin;
+  bool is_exact;
+};
+constexpr Way kWays[] = {{16, false}, {64, false}, {256, false},
+                         {32, true},  {64, true},  {128, true}};
+
+}  // namespace
+
+Windows::Windows(const Instance& instance, Budget& budget, Random& random)
+    : instance_(instance), budget_(budget), random_(random), reach_(instance.count() / kBlock + 1) {
+  for (Index i = 0; i < instance.count(); ++i) {
+    reach_[i / kBlock] = std::max(reach_[i / kBlock], instance[i].hull.last);
+  }
+  for (size_t way = 0; way < std::size(kWays); ++way) ways_.add(1);
+}
+
+void Windows::lower(Offsets& offsets, Bytes goal, Work work) {
+  const Work end = budget_.spent() + work;
+  std::priority_queue<std::pair<Bytes, Index>> tops;
+  const auto watch = [&](Index i) {
+    if (offsets[i] + instance_[i].size > goal) tops.emplace(offsets[i] + instance_[i].size, i);
+  };
+  for (Index i = 0; i < instance_.count(); ++i) watch(i);
+  budget_.spend(4 * instance_.count());
+
+  while (!tops.empty()) {
+    const auto [top, highest] = tops.top();
+    if (top != offsets[highest] + instance_[highest].size) {
+      tops.pop();
+      continue;
+    }
+    const Run hull = instance_[highest].hull;
+    if (instance_.born_from(hull.last) - instance_.born_from(hull.first) > kMostBirths) return;
+
+    const size_t way = ways_.next();
+    const Work start = budget_.spent();
+    const Bytes target = top - std::max<Bytes>((top - goal) >> modesty_, 1);
+    const Run window = window_around(hull, kWays[way].margin);
+    const Instance part = cut_out(items_in(window), window, offsets, target);
+    const Offsets found = kWays[way].is_exact ? search(part, target) : sweep(part, target);
+    for (Index i = 0; i < found.size(); ++i) {
+      if (part[i].is_fixed()) continue;
+      offsets[part[i].source] = found[i];
+      watch(part[i].source);
+    }
+    ways_.charge(way, budget_.spent() - start, !found.empty());
+    modesty_ = found.empty() ? std::min(modesty_ + 1, kMostModest) : modesty_ - (modesty_ != 0);
+    if (budget_.spent() >= end) return;
+  }
+}
+
+/// Wide enough for about `margin` more births on each side.
+Run Windows::window_around(Run hull, Index margin) const {
+  const Index earlier = random_.below(2 * margin), later = random_.below(2 * margin);
+  const Index before = instance_.born_from(hull.first),
+              after = instance_.born_from(hull.last) + later;
+  return {instance_[before - std::min(before, earlier)].hull.first,
+          after < instance_.count() ? instance_[after].hull.first : instance_.instants()};
+}
+
+std::vector<Index> Windows::items_in(Run window) {
+  std::vector<Index> found;
+  const Index end = instance_.born_from(window.last);
+  for (Index begin = 0; begin < end; begin += kBlock) {
+    if (reach_[begin / kBlock] <= window.first) continue;
+    for (Index i = begin; i < std::min(begin + kBlock, end); ++i) {
+      if (instance_[i].hull.last > window.first) found.push_back(i);
+    }
+    budget_.spend(2 * kBlock);
+  }
+  budget_.spend(end / kBlock);
+  return found;
+}
+
+/// The items that reach out of the window become fixed ones.
+Instance Windows::cut_out(const std::vector<Index>& members, Run window, const Offsets& offsets,
+                          Bytes target) {
+  // Sometimes the bottom of the plan stays too.
+  const Bytes held_below = random_.below(4) != 0 ? 0 : target / 16 * random_.below(12);
+  std::vector<Item> items;
+  std::vector<Period> periods;
+  for (const Index i : members) {
+    Item item = instance_[i];
+    if (item.hull.first < window.first || item.hull.last > window.last || offsets[i] < held_below) {
+      if (offsets[i] >= target) continue;
+      item.fixed = offsets[i];
+      item.size = std::min(item.size, target - item.fixed);
+    }
+    item.source = i;
+    item.runs_begin = static_cast<Index>(periods.size());
+    for (const Run run : instance_.runs(instance_[i])) {
+      if (run.overlaps(window))
+        periods.push_back({std::max(run.first, window.first), std::min(run.last, window.last)});
+    }
+    item.runs_end = static_cast<Index>(periods.size());
+    if (item.runs_end != item.runs_begin) items.push_back(item);
+  }
+  return Instance(std::move(items), periods, budget_);
+}
+
+/// This and search() give nothing if a short try fails.
+Offsets Windows::sweep(const Instance& part, Bytes target) {
+  Repair repair(part, budget_, random_);
+  for (unsigned i = 0; i < 12; ++i) {
+    Offsets offsets = repair.next_plan(target);
+    if (part.height_of(offsets) <= target) return offsets;
+  }
+  return {};
+}
+
+Offsets Windows::search(const Instance& part, Bytes target) {
+  if (!Overlaps::is_affordable(part)) return {};
+  const Overlaps overlaps(part, budget_);
+  Search search(part, overlaps, budget_, random_);
+  const Work work = Work{30000} * std::min<Index>(part.count(), 400);
+  return search.run(target, work) == Answer::found ? search.offsets() : Offsets{};
+}
+
+}  // namespace allocator::core::planning

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <vector>
+
+#include "planning/instance.hpp"
+#include "planning/random.hpp"
+#include "planning/rota.hpp"
+
+namespace allocator::core::planning {
+
+/// Lowers a plan where it is highest, by solving a window of time around that item afresh with all
+/// else held in place. A window's cost does not grow with the instance.
+class Windows {
+ public:
+  Windows(const Instance& instance, Budget& budget, Random& random);
+
+  /// The plan is valid at every moment, and never gets higher.
+  void lower(Offsets& offsets, Bytes goal, Work work);
+
+ private:
+  Run window_around(Run hull, Index margin) const;
+  std::vector<Index> items_in(Run window);
+  Instance cut_out(const std::vector<Index>& members, Run window, const Offsets& offsets,
+                   Bytes target);
+  Offsets sweep(const Instance& part, Bytes target);
+  Offsets search(const Instance& part, Bytes target);
+
+  const Instance& instance_;
+  Budget& budget_;
+  Random& random_;
+  /// For each block of items, the latest instant that any of them reaches.
+  std::vector<Instant> reach_;
+  Rota ways_;
+  /// How many times the way from the top to the goal is halved, to give a window's target.
+  unsigned modesty_ = 0;
+};
+
+}  // namespace allocator::core::planning

@@ -1,0 +1,165 @@
+"""Every claim of the solver and the validator, against trying every offset on small problems."""
+
+import itertools
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from problems import solved
+
+from allocator import planning
+from allocator.planning._held import held_periods
+
+KINDS = "alignment", "fixed", "gaps", "partial gaps", "aliases"
+MIXES = [mix for count in range(len(KINDS) + 1) for mix in itertools.combinations(KINDS, count)]
+TIMES, TOO_HIGH = 7, 80
+
+
+@dataclass
+class Row:
+    lower: int
+    upper: int
+    size: int
+    alignment: int = 1
+    fixed: int | None = None
+    gaps: list = field(default_factory=list)
+    alias: int | None = None
+    alias_offset: int = 0
+
+    def needs(self, time):
+        if not self.lower <= time < self.upper:
+            return None
+        kept = [range(*gap[2:]) for gap in self.gaps if gap[0] <= time < gap[1]]
+        return set(kept[0] if kept else range(self.size))
+
+    def is_in_use(self, time):
+        in_gap = any(gap[0] <= time < gap[1] and gap[2] == gap[3] for gap in self.gaps)
+        return self.lower <= time < self.upper and not in_gap
+
+
+def make_rows(seed, mix):
+    draw, rows = random.Random(f"{seed}{mix}"), []
+    for i in range(draw.randint(1, 6)):
+        row = Row(*sorted(draw.sample(range(TIMES + 1), 2)), draw.choice([0, 1, 1, 2, 2, 3, 3, 4]))
+        if "aliases" in mix and i and draw.random() < 0.3:
+            row.alias = draw.randrange(i)
+            row.size = draw.randint(0, rows[row.alias].size)
+            row.alias_offset = draw.randint(0, rows[row.alias].size - row.size)
+        if "alignment" in mix and draw.random() < 0.5:
+            row.alignment = draw.choice([2, 2, 3, 4])
+        if "fixed" in mix and draw.random() < 0.2:
+            row.fixed = draw.randrange(8)
+        if ("gaps" in mix or "partial gaps" in mix) and draw.random() < 0.5:
+            ends = sorted(draw.choices(range(row.lower, row.upper + 1), k=4))
+            for lower, upper in (ends[:2], ends[2:]):
+                kept = sorted(draw.choices(range(row.size + 1), k=2))
+                if lower < upper:
+                    row.gaps.append((lower, upper, *(kept if "partial gaps" in mix else (0, 0))))
+        rows.append(row)
+    return rows
+
+
+def to_lifetimes(rows):
+    return planning.Lifetimes(
+        **{name: [getattr(row, name) for row in rows] for name in vars(rows[0])}
+    )
+
+
+class Oracle:
+    """Holds each root as a set of (time, byte) cells, in the bits of one integer."""
+
+    def __init__(self, rows):
+        self.rows, self.places = rows, []
+        for i, row in enumerate(rows):
+            root, within = (i, 0) if row.alias is None else self.places[row.alias]
+            self.places.append((root, within + row.alias_offset))
+        self.cells = {root: self.cells_of(root) for root, _ in self.places}
+
+    def cells_of(self, root):
+        family = [
+            row for row, place in zip(self.rows, self.places, strict=True) if place[0] == root
+        ]
+        source, cells = family[0], 0
+        for time in range(min(row.lower for row in family), max(row.upper for row in family)):
+            between = all(row.needs(time) is None for row in family)
+            whole = between or any(alias.is_in_use(time) for alias in family[1:])
+            for byte in range(source.size) if whole else source.needs(time) or ():
+                cells |= 1 << (byte * TIMES + time)
+        return cells
+
+    def allows(self, root, offset):
+        return all(
+            (offset + within) % row.alignment == 0 and row.fixed in (None, offset + within)
+            for row, (own, within) in zip(self.rows, self.places, strict=True)
+            if own == root
+        )
+
+    def is_valid(self, offsets):
+        taken = [cells << offsets[root] * TIMES for root, cells in self.cells.items()]
+        return all(self.allows(root, offsets[root]) for root in self.cells) and not any(
+            a & b for a, b in itertools.combinations(taken, 2)
+        )
+
+    def fits(self, height):
+        choices = [
+            [
+                cells << at * TIMES
+                for at in range(height - self.rows[root].size + 1)
+                if self.allows(root, at)
+            ]
+            for root, cells in self.cells.items()
+        ]
+        choices.sort(key=len)
+
+        def complete(i, taken):
+            return i == len(choices) or any(
+                complete(i + 1, taken | cells) for cells in choices[i] if not cells & taken
+            )
+
+        return complete(0, 0)
+
+
+@pytest.mark.filterwarnings("ignore:allocator.*keeps part")
+@pytest.mark.parametrize("mix", MIXES, ids=" and ".join)
+def test_every_claim_is_true(mix):
+    for seed in range(300):
+        rows = make_rows(seed, mix)
+        oracle = Oracle(rows)
+        try:
+            lifetimes = to_lifetimes(rows)
+        except ValueError:
+            assert not oracle.fits(TOO_HIGH), rows
+            continue
+        optimum = next(height for height in itertools.count() if oracle.fits(height))
+        plan = solved(lifetimes)
+        assert oracle.is_valid(plan.offsets.tolist()), rows
+        assert (
+            plan.lower_bound <= optimum <= plan.size <= solved(lifetimes, method="greedy").size
+        ), rows
+        verdicts = [solved(lifetimes, room).fits for room in (optimum, max(optimum - 1, 0))]
+        if "partial gaps" in mix:
+            assert verdicts[0] is not False, rows
+        else:
+            assert (plan.optimal, verdicts) == (True, [True, optimum == 0]), rows
+            assert held_periods(lifetimes).load()[1].max(initial=0) == plan.max_load, rows
+
+
+@pytest.mark.parametrize("mix", MIXES, ids=" and ".join)
+def test_the_validator_agrees_on_random_offsets(mix):
+    verdicts = set()
+    for seed in range(200):
+        rows = make_rows(seed, mix)
+        oracle = Oracle(rows)
+        if not oracle.fits(TOO_HIGH):
+            continue
+        lifetimes = to_lifetimes(rows)
+        for draws in np.random.default_rng(seed).integers(0, 9, (10, len(rows))).tolist():
+            offsets = [draws[root] + within for root, within in oracle.places]
+            verdicts.add(valid := oracle.is_valid(offsets))
+            if valid:
+                planning.check(lifetimes, offsets)
+            else:
+                with pytest.raises(planning.InvalidPlanError):
+                    planning.check(lifetimes, offsets)
+    assert verdicts == {True, False}
