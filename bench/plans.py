@@ -111,7 +111,8 @@ def describe(result: Result | None, load: int) -> str:
         else f"{result.size / load:.{3 if result.size > 1.002 * load else 6}f}"
     )
     memory = f", {result.added_mb:.0f} MB" if result.added_mb > 100 else ""
-    return f"{ratio}{'*' * result.optimal}, {result.seconds:.{2 if result.seconds > 0.1 else 3}f} s{memory}"
+    seconds = f"{result.seconds:.{2 if result.seconds > 0.1 else 3}f} s"
+    return f"{ratio}{'*' * result.optimal}, {seconds}{memory}"
 
 
 def main() -> None:

@@ -108,16 +108,16 @@ def _figures(plan: "Plan") -> dict[str, Any]:
 
 def _summary(plan: "Plan") -> str:
     quality = "optimal" if plan.optimal else _gap(plan.size, plan.lower_bound)
-    lines = [
-        f"{len(plan.offsets):,} buffers in {plan.size:,} bytes ({format_size(plan.size)}): {quality}"
-    ]
+    size = f"{plan.size:,} bytes ({format_size(plan.size)})"
+    lines = [f"{len(plan.offsets):,} buffers in {size}: {quality}"]
     if plan.fits:
         lines.append(f"It fits in {plan.capacity:,} bytes.")
     elif overflow := plan.overflow:
         lines.append(
             f"No plan within {plan.capacity:,} bytes was found in time; one may exist."
             if plan.fits is None
-            else f"No plan fits in {plan.capacity:,} bytes: it is proved to need {plan.lower_bound:,}."
+            else f"No plan fits in {plan.capacity:,} bytes: it is proved to need "
+            f"{plan.lower_bound:,}."
         )
         names = ", ".join(map(repr, overflow.buffers[:_MOST_NAMED]))
         rest = len(overflow.buffers) - _MOST_NAMED

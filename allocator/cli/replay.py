@@ -31,7 +31,8 @@ def execute(arguments: argparse.Namespace) -> int:
     elif refused:
         where = f", from {refused['site']}" if refused["site"] else ""
         print(
-            f"It does not fit: buffer {refused['id']!r} was refused at time {refused['time']}{where}"
+            f"It does not fit: buffer {refused['id']!r} was refused "
+            f"at time {refused['time']}{where}"
         )
         print(outcome.reason)
     else:

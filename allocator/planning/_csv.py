@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 #: What a blank cell means in each column of numbers; None where one is not allowed.
 _BLANKS = {"lower": None, "upper": None, "size": None, "alignment": 1, "alias_offset": 0}
+_TOTALS = "total", "totals", "grand_total", "sum"
 _NO_OFFSET = -(2**63)
 _CONSTRAINTS = "alignment", "offset", "fixed", "gaps", "alias", "alias_offset"
 
@@ -45,7 +46,7 @@ def read_plan(path: AnyPath) -> tuple[Lifetimes, Integers]:
 
 
 def write_csv(path: AnyPath, lifetimes: Lifetimes, offsets: npt.ArrayLike | None = None) -> None:
-    """Writes a problem or, with `offsets`, a plan. The old file stays until the new one is whole."""
+    """Writes a problem or, with `offsets`, a plan. The old file stays until the new is whole."""
     columns: dict[str, Iterable[object]] = {"id": lifetimes.ids}
     for name in _BLANKS:
         if _BLANKS[name] is None or name in lifetimes._constraints:
@@ -108,6 +109,10 @@ class _Reader:
         ids = self.texts.get("id")
         if ids is not None and "" in ids:
             raise self.table.fail(self.lines[ids.index("")], "id is missing")
+        if ids and fold(ids[-1]) in _TOTALS and len(ids) > 2:
+            *sizes, last = self.numbers["size"]
+            if last == sum(sizes):
+                raise self.table.fail(self.lines[-1], "this is a total, not a buffer; delete it")
         extras = {
             name: cells
             for name, cells in self.texts.items()

@@ -26,7 +26,7 @@ except ModuleNotFoundError as error:
 
 _PALETTE = "#4e79a7", "#f28e2b", "#59a14f", "#b07aa1", "#76b7b2", "#edc948", "#ff9da7", "#9c755f"
 _INK, _ALARM = "#1d2430", "#d62728"
-_MOST_VECTORS, _MOST_LABELS, _CURVE_POINTS = 2000, 80, 1200
+_MOST_VECTORS, _MOST_LABELS, _CURVE_POINTS = 2000, 80, 500
 _WIDTH_IN_LETTERS = 150
 
 

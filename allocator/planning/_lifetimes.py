@@ -27,15 +27,15 @@ class Origin(NamedTuple):
 class Lifetimes:
     """Buffers, each of `size` bytes and live over `[lower, upper)`. Immutable, and always valid.
 
-    Each constraint has an entry for every buffer, with None where it does not apply, or is a mapping
-    from some of the buffers. A buffer is named by its row, or as a string by its id.
+    Each constraint has an entry for every buffer, with None where it does not apply, or is a
+    mapping from some of the buffers. A buffer is named by its row, or as a string by its id.
 
     - `alignment`: any positive number; a single one holds for all that are not aliases.
     - `fixed`: the offset that it must have.
-    - `gaps`: `(lower, upper)` pairs over which it is not needed, or `(lower, upper, from, to)` where
-      only those bytes are.
-    - `alias`, `alias_offset`: the buffer within which it lies, and where. It holds all of that source
-      while it lives, and over any time between the two lives.
+    - `gaps`: `(lower, upper)` pairs over which it is not needed, or `(lower, upper, from, to)`
+      where only those bytes are.
+    - `alias`, `alias_offset`: the buffer within which it lies, and where. It holds all of that
+      source while it lives, and over any time between the two lives.
 
     `columns` has further text for each buffer, which is carried through to files.
     """
@@ -113,7 +113,7 @@ class Lifetimes:
 
     @property
     def gaps(self) -> Integers:
-        """For each gap: the buffer's row, lower, upper, and the bytes that it keeps, from and to."""
+        """For each gap: the buffer's row, lower, upper, and the kept bytes, from and to."""
         return self._gaps
 
     @property

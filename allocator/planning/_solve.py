@@ -30,8 +30,8 @@ def solve(
 
     The budget is counted in work, so the plan is the same on any machine: `effort=1`, the default,
     is about a second. A `time_limit` in seconds takes its place. `method="greedy"` is the baseline:
-    largest first, each at the lowest free offset. `progress(size, lower_bound)` is called some fifty
-    times a second, with None until there is a plan, and may return True to settle for that plan.
+    largest first, each at the lowest free offset. `progress(size, lower_bound)` is called some
+    fifty times a second, with None until there is a plan, and may return True to settle for it.
     """
     _require_lifetimes(lifetimes)
     if method not in METHODS:

@@ -13,7 +13,8 @@ from allocator.planning._native import MOST_BUFFERS
 
 MOST_BYTES = 2 << 30
 _SEARCHED_LINES = 100
-_CHUNK_ROWS = 4096
+#: So few that the rows die young, and the garbage collector has no reason to run.
+_CHUNK_ROWS = 128
 _REQUIRED = ("lower", "upper", "size")
 
 #: minimalloc's other names. `end` also means that intervals are closed.

@@ -39,4 +39,6 @@ cdef class Recording:
     cdef int end(self) noexcept:
         cdef void* recording = self.recording
         self.recording = NULL
-        return core.allocator_private_stop_recording(self.arena.arena, recording) if recording else 0
+        if recording == NULL:
+            return 0
+        return core.allocator_private_stop_recording(self.arena.arena, recording)

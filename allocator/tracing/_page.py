@@ -127,4 +127,5 @@ def _saving(plan: Plan, reserved: int | None) -> str:
     saved = reserved - plan.size
     if saved <= 0:
         return f"{text} That saves nothing over the arena."
-    return f"{text} That is {format_size(saved)}, or {saved / reserved:.1%}, less than the arena reserves."
+    saving = f"{format_size(saved)}, or {saved / reserved:.1%},"
+    return f"{text} That is {saving} less than the arena reserves."

@@ -48,7 +48,8 @@ def replay(
     events = np.argsort(np.concatenate([upper, lower]), kind="stable").tolist()
     sizes, alignments = lifetimes.size[rows].tolist(), lifetimes.alignment[rows].tolist()
 
-    arena, live = Arena(device, limit, idle_delay=None), {}
+    arena = Arena(device, limit, idle_delay=None)
+    live: dict[int, object] = {}
     for event in events:
         is_birth, i = divmod(event, len(rows))
         if not is_birth:

@@ -91,6 +91,7 @@ def test_extra_columns_are_kept(read, tmp_path):
         ("", "a,0,1,8\n\nb,7,3,8", r"line 4: upper \(3\) must be greater than lower \(7\)"),
         ("", "a,0,1,8\na,0,1,8", "line 3: duplicate id: line 2 has 'a' too"),
         ("", ",0,1,8", "line 2: id is missing"),
+        ("", "a,0,1,8\nb,1,2,4\nTotal,1,3,12", "line 4: this is a total"),
         ("", "a,0,1", "line 2: size is missing"),
         ("", "a,0,1,8,9", "line 2: it has 5 cells, but the header has 4"),
         ("", "a,0,1,10.5", r"line 2: size \('10.5'\) is a fraction of a byte"),

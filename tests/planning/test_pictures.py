@@ -85,6 +85,6 @@ def test_extreme_inputs_are_drawn(tmp_path, row):
 
 def test_a_missing_matplotlib_names_the_extra(tmp_path):
     (tmp_path / "t.csv").write_text("lower,upper,size\n0,1,8\n")
-    code = "import sys, allocator.cli; sys.modules['matplotlib'] = None; sys.exit(allocator.cli.main())"
+    code = "import sys, allocator.cli as c; sys.modules['matplotlib'] = None; sys.exit(c.main())"
     result = python(code, "plan", "t.csv", "--plot", "t.svg", cwd=tmp_path, status=2)
     assert "install the 'plot' extra" in result.stderr

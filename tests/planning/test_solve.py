@@ -81,7 +81,7 @@ def test_the_plan_is_the_same_on_any_machine():
     lifetimes = Lifetimes(
         lower, lower + rows * 104729 % 97 + 1, rows**3 % 4999 + 1, alignment=rows % 7 + 1
     )
-    assert zlib.crc32(solved(lifetimes, effort=0.2).offsets.astype("<i8").tobytes()) == 0
+    assert zlib.crc32(solved(lifetimes, effort=0.2).offsets.astype("<i8").tobytes()) == 3454211803
 
 
 def test_a_capacity_stops_at_the_first_plan_that_fits():
@@ -151,7 +151,7 @@ def test_nothing_and_empty_buffers_need_no_memory(arena):
 
 
 def test_an_alias_keeps_its_source():
-    """As in pytorch/executorch#20257, where the source's life ended at a copy that had become a view."""
+    """As in pytorch/executorch#20257, where the source's life ended at what became a view."""
     lifetimes = Lifetimes([0, 1, 2], [2, 4, 4], [64, 64, 64], ids="abc", alias={"b": "a"})
     assert solved(lifetimes).size == 128
     with pytest.raises(InvalidPlanError, match=r"'c' .* and 'a' .* held by its alias 'b'.* time 2"):

@@ -139,8 +139,8 @@ def test_a_full_disk_is_reported_and_the_program_goes_on():
     [("1 / 0", 1), ("os._exit(3)", 3), ("os.kill(os.getpid(), 9)", -9)],
 )
 def test_the_file_is_complete_however_the_program_ends(tmp_path, ending, status):
-    code = f"import os, numpy as np; kept = np.empty(777); [np.empty(5).size for _ in range(3000)]; {ending}"
-    cli("run", "--trace", tmp_path / "t.csv", "-c", code, status=status)
+    code = "import os, numpy as np; kept = np.empty(777); [np.empty(5).size for _ in range(3000)]"
+    cli("run", "--trace", tmp_path / "t.csv", "-c", f"{code}; {ending}", status=status)
     lifetimes = planning.read_csv(tmp_path / "t.csv")
     brief = (lifetimes.size == 40) & (lifetimes.upper == lifetimes.lower + 1)
     assert brief.sum() >= 3000
