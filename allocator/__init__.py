@@ -1,7 +1,7 @@
 """One memory layer for a whole machine-learning process. Importing it imports no framework."""
 
 try:
-    from allocator._arena import Arena, default_arena, library_version
+    from allocator._arena import Arena, default_arena, library_version, staging_arena
 except ModuleNotFoundError as error:
     raise ImportError(
         f"{__path__[0]} holds allocator's sources, which are not built: start Python from another "
@@ -10,8 +10,9 @@ except ModuleNotFoundError as error:
 
 from allocator import hooks
 from allocator._buffer import Buffer, from_dlpack
+from allocator._copy import copy
 from allocator._device import Device, device_for
-from allocator._errors import DeviceUnavailableError, MisuseError, OutOfMemoryError
+from allocator._errors import DeviceError, DeviceUnavailableError, MisuseError, OutOfMemoryError
 from allocator._memory_type import MemoryType
 from allocator._paths import get_cmake_dir, get_include, get_library_dir
 from allocator._stats import Stats, Usage
@@ -24,12 +25,14 @@ __all__ = [
     "Arena",
     "Buffer",
     "Device",
+    "DeviceError",
     "DeviceUnavailableError",
     "MemoryType",
     "MisuseError",
     "OutOfMemoryError",
     "Stats",
     "Usage",
+    "copy",
     "default_arena",
     "device_for",
     "from_dlpack",
@@ -39,6 +42,7 @@ __all__ = [
     "hooks",
     "install",
     "is_out_of_memory",
+    "staging_arena",
     "uninstall",
     "using",
 ]

@@ -1,4 +1,5 @@
 cimport cython
+from libc.stdint cimport uint32_t
 
 from allocator._device cimport Device
 from allocator.capi cimport allocator_arena, allocator_arena_options
@@ -11,3 +12,4 @@ cdef class Arena:
     cdef object __weakref__
 
     cdef allocator_arena_options options(self) except *
+    cdef dict usage(self, uint32_t client)

@@ -1,4 +1,4 @@
-from typing import SupportsIndex, final
+from typing import final
 
 from allocator._buffer import Buffer
 from allocator._device import Device
@@ -17,12 +17,15 @@ class Arena:
         *,
         idle_delay: float | None = 5.0,
         huge_pages: bool = True,
+        virtual_memory: bool | None = None,
     ) -> None: ...
+    @staticmethod
+    def over(memory: object) -> Arena: ...
     def allocate(
         self,
         size: Size,
         alignment: Size = 64,
-        stream: SupportsIndex | None = None,
+        stream: object = None,
         *,
         zeroed: bool = False,
     ) -> Buffer: ...
@@ -39,7 +42,11 @@ class Arena:
     @property
     def debug(self) -> bool: ...
     @property
+    def virtual_memory(self) -> bool: ...
+    @property
     def handle(self) -> int: ...
 
 def default_arena(device: Device | str = "cpu") -> Arena: ...
 def library_version() -> str: ...
+def staging_arena(device: Device | str) -> Arena: ...
+def forget_default_arenas(vendor: str) -> None: ...

@@ -1,17 +1,17 @@
 """The core's arenas."""
 
-import operator
-
 cimport cython
 from libc.math cimport INFINITY, isinf
-from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from allocator cimport capi
-from allocator._buffer cimport allocate_buffer
-from allocator._device cimport Device, as_device
+from allocator._buffer cimport Buffer, allocate_buffer
+from allocator._device cimport Device, as_device, wrap_device
+from allocator._memory cimport Owner
 from allocator._private cimport allocator_private_client_usage, client_numbers
-from allocator.capi cimport allocator_arena_options, allocator_stream, check
+from allocator.capi cimport allocator_arena_options, check
 
+from allocator._buffer import from_dlpack
 from allocator._device import describe
 from allocator._sizes import parse_size
 from allocator._stats import Stats, Usage
@@ -26,41 +26,68 @@ cdef class Arena:
     `limit` bounds `stats().reserved_bytes`. Idle memory goes back to the system within `idle_delay`
     seconds, or with None only at `trim()`. Turn `huge_pages` off for large blocks that are only
     sparsely written. With `debug`, overruns, writes after free and leaks are reported.
+
+    On a GPU, `virtual_memory` turns mapping page by page on or off; idle memory stays until it is
+    trimmed or needed; and `debug` reports leaks alone.
     """
 
-    def __init__(self, device="cpu", limit=None, debug=False, *, idle_delay=5.0, huge_pages=True):
+    def __init__(
+        self, device="cpu", limit=None, debug=False, *, idle_delay=5.0, huge_pages=True,
+        virtual_memory=None
+    ):
         if self.arena != NULL:
             raise TypeError("the arena has been made already")
         self.device = as_device(device)
         cdef allocator_arena_options options = allocator_arena_options(
             struct_size=sizeof(allocator_arena_options), limit=to_limit(limit, self.device),
-            idle_delay=to_delay(idle_delay), huge_pages=bool(huge_pages), debug=bool(debug))
+            idle_delay=to_delay(idle_delay), huge_pages=bool(huge_pages), debug=bool(debug),
+            virtual_memory=capi.ALLOCATOR_SWITCH_DEFAULT if virtual_memory is None
+            else capi.ALLOCATOR_SWITCH_ON if virtual_memory else capi.ALLOCATOR_SWITCH_OFF)
         check(capi.allocator_arena_create(self.device.value, &options, &self.arena))
 
+    @staticmethod
+    def over(memory):
+        """An arena that serves the bytes of a buffer, array or tensor, and keeps nothing in them."""
+        cdef Buffer region = memory if isinstance(memory, Buffer) else from_dlpack(
+            memory if hasattr(memory, "__dlpack__") else as_array(memory))
+        if region.readonly or not region.layout().is_dense:
+            raise ValueError("an arena needs writable, contiguous memory")
+        region.synchronize()
+        cdef Arena arena = Arena.__new__(Arena)
+        arena.device = region.device
+        cdef Owner* owner = new Owner(region.memory.owner)
+        try:
+            check(capi.allocator_arena_create_over(
+                region.memory.device, region.memory.data, region.nbytes, let_go, owner,
+                &arena.arena))
+        except BaseException:
+            let_go(owner)
+            raise
+        return arena
+
     def __dealloc__(self):
-        capi.allocator_arena_release(self.arena)
+        with nogil:
+            capi.allocator_arena_release(self.arena)
 
     def allocate(self, size, alignment=64, stream=None, *, zeroed=False):
         """A buffer of `size` bytes, at a multiple of `alignment`: a power of two up to 2 MiB."""
         return allocate_buffer(
-            self.arena, to_bytes(size, self.device), to_alignment(alignment), to_stream(stream),
-            zeroed)
+            self.arena, to_bytes(size, self.device), to_alignment(alignment), stream, zeroed, 0)
 
     def stats(self):
         cdef capi.allocator_stats stats
         stats.struct_size = sizeof(stats)
-        check(capi.allocator_arena_stats(self.arena, &stats))
+        with nogil:
+            check(capi.allocator_arena_stats(self.arena, &stats))
         cdef dict counters = stats
         del counters["struct_size"]
-        frameworks = {
-            name: Usage(**allocator_private_client_usage(self.arena, client))
-            for name, client in client_numbers().items()
-        }
+        frameworks = {name: Usage(**self.usage(client)) for name, client in client_numbers().items()}
         return Stats(**counters, limit_bytes=self.limit, frameworks=frameworks)
 
     def reset_peaks(self):
         """Lowers both peaks to the present values."""
-        capi.allocator_arena_reset_peaks(self.arena)
+        with nogil:
+            capi.allocator_arena_reset_peaks(self.arena)
 
     def trim(self):
         """Gives all idle memory back to the system, and returns how many bytes that was."""
@@ -74,7 +101,9 @@ cdef class Arena:
 
         A debug arena first inspects all its blocks. Others know only of bad frees.
         """
-        check(capi.allocator_arena_check(self.arena, bool(leaks)))
+        cdef bint with_leaks = leaks
+        with nogil:
+            check(capi.allocator_arena_check(self.arena, with_leaks))
 
     @property
     def limit(self):
@@ -84,7 +113,9 @@ cdef class Arena:
 
     @limit.setter
     def limit(self, limit):
-        check(capi.allocator_arena_set_limit(self.arena, to_limit(limit, self.device)))
+        cdef uint64_t count = to_limit(limit, self.device)
+        with nogil:
+            check(capi.allocator_arena_set_limit(self.arena, count))
 
     @property
     def idle_delay(self):
@@ -108,6 +139,10 @@ cdef class Arena:
         return bool(self.options().debug)
 
     @property
+    def virtual_memory(self):
+        return self.options().virtual_memory == capi.ALLOCATOR_SWITCH_ON
+
+    @property
     def handle(self):
         """The address of the C ABI's `allocator_arena`, valid while this object lives."""
         return <uintptr_t>self.arena
@@ -118,8 +153,14 @@ cdef class Arena:
     cdef allocator_arena_options options(self) except *:
         cdef allocator_arena_options options
         options.struct_size = sizeof(options)
-        check(capi.allocator_arena_get_options(self.arena, &options))
+        with nogil:
+            check(capi.allocator_arena_get_options(self.arena, &options))
         return options
+
+    cdef dict usage(self, uint32_t client):
+        with nogil:
+            usage = allocator_private_client_usage(self.arena, client)
+        return usage
 
 
 def default_arena(device="cpu"):
@@ -132,6 +173,19 @@ def default_arena(device="cpu"):
     arena.device = place
     check(capi.allocator_arena_default(place.value, &arena.arena))
     return default_arenas.setdefault(place, arena)
+
+
+def staging_arena(device):
+    """The pinned arena whose limit bounds the staging of a GPU's copies with pageable memory."""
+    cdef Arena arena = Arena.__new__(Arena)
+    check(capi.allocator_arena_staging(as_device(device).value, &arena.arena))
+    arena.device = wrap_device(capi.allocator_arena_device(arena.arena))
+    return arena
+
+
+def forget_default_arenas(vendor):
+    for place in [place for place in default_arenas if place.kind.removesuffix("_pinned") == vendor]:
+        del default_arenas[place]
 
 
 def library_version():
@@ -172,10 +226,11 @@ cdef size_t to_alignment(alignment) except 0:
     return alignment
 
 
-cdef allocator_stream to_stream(stream) except? NULL:
-    if stream is None:
-        return capi.ALLOCATOR_STREAM_DEFAULT
-    try:
-        return <allocator_stream><uintptr_t>operator.index(stream)
-    except (TypeError, OverflowError):
-        raise TypeError(f"a stream is None or its handle, not {stream!r:.60}") from None
+cdef object as_array(memory):
+    import numpy
+    return numpy.frombuffer(memory, numpy.uint8)
+
+
+cdef void let_go(void* context) noexcept nogil:
+    cdef Owner* owner = <Owner*>context
+    del owner

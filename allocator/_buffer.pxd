@@ -1,7 +1,8 @@
 cimport cython
+from libc.stdint cimport uint32_t
 
 from allocator._memory cimport Memory, Owner
-from allocator.capi cimport allocator_arena, allocator_stream
+from allocator.capi cimport allocator_arena, allocator_device, allocator_stream
 
 
 @cython.final
@@ -12,12 +13,21 @@ cdef class Buffer:
     cdef readonly Py_ssize_t nbytes
     # None for plain bytes, which keeps allocation cheap.
     cdef object typed_layout
+    # What keeps its stream in existence, if anything does.
+    cdef object stream_keeper
     cdef object __weakref__
 
     cdef object layout(self)
     cdef Memory* open_memory(self) except NULL
-    cdef Buffer copy(self)
+    cdef Buffer copy(self, allocator_device device)
+    cdef Buffer derive(self, const Memory& memory, layout)
+    cdef allocator_stream usable_stream(self) noexcept
+    cdef int order_before(self, allocator_stream stream) except -1
+    cdef int await_copies(self) except -1
+    cdef int note_work(self, allocator_stream stream) except -1
+    cdef int hand_over(self, stream) except -1
 
 
 cdef Buffer allocate_buffer(
-    allocator_arena* arena, size_t size, size_t alignment, allocator_stream stream, bint zeroed)
+    allocator_arena* arena, size_t size, size_t alignment, stream, bint zeroed, uint32_t client)
+cdef allocator_stream to_stream(stream) except? NULL

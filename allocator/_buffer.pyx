@@ -4,17 +4,23 @@ import operator
 
 cimport cython
 from cpython cimport buffer as protocol
-from libc.stdint cimport int32_t, uintptr_t
-from libc.string cimport memcpy
+from libc.stdint cimport int32_t, uint32_t, uintptr_t
 from libcpp.vector cimport vector
 
 from allocator cimport capi
-from allocator._device cimport wrap_device
+from allocator._device cimport is_on_host, wrap_device
 from allocator._dlpack cimport from_capsule, to_capsule
 from allocator._memory cimport Memory, Owner, own_block
-from allocator.capi cimport allocator_arena, allocator_stream, check
+from allocator._private cimport allocator_private_allocate_for
+from allocator.capi cimport (ALLOCATOR_STREAM_DEFAULT, ALLOCATOR_STREAM_OWN,
+                             ALLOCATOR_STREAM_UNKNOWN, allocator_arena, allocator_device,
+                             allocator_stream, check)
 
 from allocator._layout import element_named, fit, of_bytes
+from allocator._streams import read_stream
+
+# By DLPack's codes for CUDA and ROCm.
+cdef dict DEFAULT_STREAM_IN_DLPACK = {2: 1, 10: 0}
 
 
 @cython.final
@@ -83,7 +89,21 @@ cdef class Buffer:
         memory.data += <Py_ssize_t>offset
         if <uintptr_t>memory.data % element.size:
             raise ValueError(f"offset {offset} is not aligned for {element.name}")
-        return make_view(memory, fit(element, shape, self.nbytes - offset))
+        return self.derive(memory, fit(element, shape, self.nbytes - offset))
+
+    def record_stream(self, stream):
+        """Says that `stream` uses it too, so that it is not reused before that work has ended."""
+        cdef Memory memory = self.open_memory()[0]
+        cdef allocator_stream handle = to_stream(stream)
+        if memory.arena == NULL and memory.device != capi.ALLOCATOR_CPU:
+            raise ValueError("the memory is another library's; use that library's record_stream")
+        if memory.arena != NULL:
+            with nogil:
+                check(capi.allocator_record_stream(memory.arena, memory.block, handle))
+
+    def synchronize(self):
+        """Waits for its copies, and for the work that is queued on its own stream."""
+        self.order_before(ALLOCATOR_STREAM_UNKNOWN)
 
     def __enter__(self):
         self.open_memory()
@@ -99,6 +119,8 @@ cdef class Buffer:
     def __getbuffer__(self, Py_buffer* view, int flags):
         cdef Memory memory = self.open_memory()[0]
         layout = self.layout()
+        if not is_on_host(memory.device):
+            raise BufferError(f"the host cannot read {self.device}; use allocator.copy or DLPack")
         if layout.element.format is None:
             raise BufferError(f"the buffer protocol has no {self.dtype}; use DLPack")
         if memory.readonly and flags & protocol.PyBUF_WRITABLE:
@@ -106,6 +128,7 @@ cdef class Buffer:
         if not has_order(layout, flags):
             raise BufferError("the buffer is not contiguous in the order that was asked for")
 
+        self.await_copies()
         # This is how np.ndarray(buffer=...) asks. It ends the loan at once, and holds only us.
         if flags & ~protocol.PyBUF_WRITABLE == protocol.PyBUF_ANY_CONTIGUOUS:
             self.held_until_dropped = memory.owner
@@ -145,14 +168,38 @@ cdef class Buffer:
         return device_type, device_id
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
-        if stream is not None and stream != -1:
-            raise ValueError(f"{self.device} memory has no streams: pass stream=None")
+        cdef allocator_device device = self.open_memory().device
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            raise BufferError(f"a buffer on {self.device} is not on DLPack device {dl_device}")
+            if dl_device[0] != 1 or (copy is False and not is_on_host(device)):
+                raise BufferError(f"a buffer on {self.device} is not on DLPack device {dl_device}")
+            device, copy = capi.ALLOCATOR_CPU, copy or not is_on_host(device)
+        cdef Buffer source = self.copy(device) if copy else self
+        source.hand_over(stream)
+        cdef Memory memory = source.memory
+        memory.device = device
         versioned = max_version is not None and max_version[0] >= 1
-        cdef Buffer source = self.copy() if copy else self
-        layout = source.layout()
-        return to_capsule(source.open_memory()[0], layout, versioned, source is not self)
+        return to_capsule(memory, source.layout(), versioned, source is not self)
+
+    @property
+    def __cuda_array_interface__(self):
+        if self.device.kind not in ("cuda", "rocm"):
+            raise AttributeError(f"a buffer on {self.device} has no __cuda_array_interface__")
+        import numpy
+        layout = self.layout()
+        if layout.element.format is None:
+            raise AttributeError(f"__cuda_array_interface__ has no {self.dtype}; use DLPack")
+        cdef allocator_stream stream = self.usable_stream()
+        # ROCm has no number for its default stream here, so the host waits in the consumer's place.
+        cdef bint waits = stream == NULL and self.device.kind == "rocm"
+        self.order_before(ALLOCATOR_STREAM_UNKNOWN if waits else stream)
+        return {
+            "version": 3,
+            "shape": layout.shape,
+            "strides": None if layout.is_dense else layout.byte_strides,
+            "typestr": numpy.dtype(self.dtype).str,
+            "data": (self.ptr if self.nbytes else 0, self.readonly),
+            "stream": None if waits else <uintptr_t>stream or 1,
+        }
 
     cdef object layout(self):
         return of_bytes(self.nbytes) if self.typed_layout is None else self.typed_layout
@@ -162,51 +209,139 @@ cdef class Buffer:
             raise ValueError("the buffer is closed")
         return &self.memory
 
-    cdef Buffer copy(self):
+    cdef Buffer copy(self, allocator_device device):
         cdef Memory source = self.open_memory()[0]
         cdef Py_ssize_t low, high
         cdef allocator_arena* arena
         low, high = self.layout().extent
-        check(capi.allocator_arena_default(source.device, &arena))
+        check(capi.allocator_arena_default(device, &arena))
         try:
-            block = allocate_buffer(arena, high - low, 0, capi.ALLOCATOR_STREAM_DEFAULT, False)
+            block = allocate_buffer(arena, high - low, 0, None, False, 0)
         finally:
             capi.allocator_arena_release(arena)
-        memcpy(block.memory.data, source.data + low, high - low)
+        source.data += low
+        from allocator import copy
+        copy(block, self.derive(source, of_bytes(high - low)))
         block.memory.data -= low
         return make_view(block.memory, self.layout())
 
+    cdef Buffer derive(self, const Memory& memory, layout):
+        view = make_view(memory, layout)
+        view.stream_keeper = self.stream_keeper
+        return view
 
-def from_dlpack(tensor):
-    """A buffer over the memory of any DLPack producer or capsule, with no copy."""
+    cdef allocator_stream usable_stream(self) noexcept:
+        """Its own stream, if that is sure to exist still; else the default one."""
+        return self.memory.stream if self.stream_keeper is not None else ALLOCATOR_STREAM_DEFAULT
+
+    cdef int order_before(self, allocator_stream stream) except -1:
+        """Holds back `stream`, or with UNKNOWN the host, until its own stream and copies pass."""
+        cdef Memory memory = self.open_memory()[0]
+        cdef allocator_stream own = ALLOCATOR_STREAM_OWN
+        if self.stream_keeper is not None:
+            own = memory.stream
+        # Pinned memory that was given no stream is the host's: the default stream has no say in it.
+        if is_on_host(memory.device) and memory.stream == NULL:
+            own = ALLOCATOR_STREAM_UNKNOWN
+        with nogil:
+            if memory.arena != NULL:
+                check(capi.allocator_order_after(memory.arena, memory.block, own, stream))
+            elif memory.device != capi.ALLOCATOR_CPU and stream != memory.stream:
+                check(capi.allocator_synchronize(
+                    memory.device, ALLOCATOR_STREAM_UNKNOWN
+                    if own == ALLOCATOR_STREAM_OWN and memory.stream != NULL else memory.stream))
+        return 0
+
+    cdef int await_copies(self) except -1:
+        cdef Memory memory = self.open_memory()[0]
+        if memory.arena != NULL and memory.device != capi.ALLOCATOR_CPU:
+            with nogil:
+                check(capi.allocator_order_after(
+                    memory.arena, memory.block, ALLOCATOR_STREAM_UNKNOWN, ALLOCATOR_STREAM_UNKNOWN))
+        return 0
+
+    cdef int note_work(self, allocator_stream stream) except -1:
+        """For work that has just been queued. If the arena cannot be told, the work is awaited."""
+        cdef Memory memory = self.open_memory()[0]
+        with nogil:
+            if capi.allocator_record_work(memory.arena, memory.block, stream) != capi.ALLOCATOR_OK:
+                check(capi.allocator_synchronize(memory.device, stream))
+        return 0
+
+    cdef int hand_over(self, stream) except -1:
+        """DLPack's handshake, where -1 asks for no ordering and leaves the consumer's unknown."""
+        cdef Memory memory = self.open_memory()[0]
+        if memory.device == capi.ALLOCATOR_CPU and stream not in (None, -1):
+            raise ValueError("cpu memory has no streams: pass stream=None")
+        if is_on_host(memory.device) and stream is None:
+            return self.await_copies()
+        if stream in {"cuda": (0,), "rocm": (1, 2)}.get(self.device.kind, ()):
+            raise ValueError(f"DLPack does not allow stream={stream} on {self.device}")
+        cdef allocator_stream consumer = ALLOCATOR_STREAM_UNKNOWN
+        if stream != -1:
+            consumer = to_stream(stream)
+            self.order_before(consumer)
+        if memory.arena != NULL:
+            with nogil:
+                check(capi.allocator_record_stream(memory.arena, memory.block, consumer))
+        return 0
+
+
+def from_dlpack(tensor, stream=None):
+    """A buffer over the memory of any DLPack producer or capsule, with no copy.
+
+    Device memory is made ready for `stream`, which becomes the buffer's own.
+    """
     cdef Memory memory
-    capsule = tensor
+    handle, keeper = read_stream(stream)
+    capsule, request = tensor, {}
     if hasattr(tensor, "__dlpack__"):
+        kind = tensor.__dlpack_device__()[0] if hasattr(tensor, "__dlpack_device__") else 1
+        if kind in DEFAULT_STREAM_IN_DLPACK:
+            request["stream"] = handle if handle > 1 else DEFAULT_STREAM_IN_DLPACK[kind]
         try:
-            capsule = tensor.__dlpack__(max_version=(1, 1))
+            capsule = tensor.__dlpack__(**request, max_version=(1, 1))
         except TypeError:  # a producer from before DLPack 1.0
-            capsule = tensor.__dlpack__()
+            capsule = tensor.__dlpack__(**request)
     layout = from_capsule(capsule, memory)
-    return make_view(memory, layout)
+    memory.stream = <allocator_stream><uintptr_t>handle
+    buffer = make_view(memory, layout)
+    buffer.stream_keeper = keeper
+    return buffer
 
 
 cdef Buffer allocate_buffer(
-    allocator_arena* arena, size_t size, size_t alignment, allocator_stream stream, bint zeroed
+    allocator_arena* arena, size_t size, size_t alignment, stream, bint zeroed, uint32_t client
 ):
     cdef Buffer buffer = Buffer.__new__(Buffer)
     cdef void* block = NULL
-    if zeroed:
-        with nogil:
-            check(capi.allocator_allocate_zeroed(arena, size, alignment, stream, &block))
+    cdef allocator_stream handle = ALLOCATOR_STREAM_DEFAULT
+    cdef allocator_device device = capi.allocator_arena_device(arena)
+    if stream is not None:
+        number, buffer.stream_keeper = read_stream(stream)
+        handle = <allocator_stream><uintptr_t>number
+    if device == capi.ALLOCATOR_CPU and not zeroed:  # too quick to be worth giving up the GIL for
+        check(capi.allocator_allocate(arena, size, alignment, handle, &block))
     else:
-        check(capi.allocator_allocate(arena, size, alignment, stream, &block))
-    buffer.memory.owner = own_block(arena, block, stream)
+        with nogil:
+            if zeroed:
+                check(capi.allocator_allocate_zeroed(arena, size, alignment, handle, &block))
+            elif client != 0:
+                check(allocator_private_allocate_for(client, arena, size, handle, &block))
+            else:
+                check(capi.allocator_allocate(arena, size, alignment, handle, &block))
+    buffer.memory.owner = own_block(arena, block)
     buffer.memory.data = <char*>block
-    buffer.memory.device = capi.allocator_arena_device(arena)
+    buffer.memory.device = device
     buffer.memory.readonly = False
+    buffer.memory.arena, buffer.memory.block, buffer.memory.stream = arena, block, handle
     buffer.nbytes = size
     buffer.is_open = True
     return buffer
+
+
+cdef allocator_stream to_stream(stream) except? NULL:
+    return <allocator_stream><uintptr_t>read_stream(stream).handle
 
 
 cdef Buffer make_view(const Memory& memory, layout):

@@ -10,3 +10,5 @@ cdef class Device:
 
 cdef Device wrap_device(allocator_device value)
 cdef Device as_device(device)
+cdef bint is_on_host(allocator_device device) noexcept
+cdef allocator_device gpu_of(allocator_device device) noexcept

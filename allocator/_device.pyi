@@ -1,3 +1,4 @@
+import os
 from typing import Self, SupportsIndex, final
 
 from allocator._memory_type import MemoryType
@@ -16,3 +17,4 @@ def device_for(
     provider: str, memory_type: MemoryType | SupportsIndex = 0, index: SupportsIndex = 0
 ) -> Device: ...
 def describe(device: Device | str) -> dict[str, int]: ...
+def use_driver(vendor: str, path: str | os.PathLike[str] | None) -> None: ...

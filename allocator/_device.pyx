@@ -1,10 +1,12 @@
 """Places where memory lives. The table behind them is the core's."""
 
 import operator
+import os
 
 cimport cython
 
 from allocator cimport capi
+from allocator._private cimport allocator_private_use_driver
 from allocator.capi cimport allocator_device, check
 
 
@@ -70,6 +72,34 @@ def describe(device):
         "huge_pages": bool(info.huge_pages),
         "page_moves": bool(info.page_moves),
     }
+
+
+def use_driver(vendor, path):
+    """Has a vendor's new arenas load the library at `path`, or with None the system's.
+
+    Its default arenas are dropped, and the others make no further call to their driver.
+    """
+    from allocator._arena import forget_default_arenas
+    forget_default_arenas(vendor)
+    cdef allocator_device gpu = Device(vendor).value
+    cdef bytes name = b"" if path is None else os.fsencode(path)
+    cdef const char* text = name
+    with nogil:
+        check(allocator_private_use_driver(gpu, text))
+
+
+cdef bint is_on_host(allocator_device device) noexcept:
+    return device == capi.ALLOCATOR_CPU or gpu_of(device) != device
+
+
+cdef allocator_device gpu_of(allocator_device device) noexcept:
+    """For pinned memory the device memory beside it; any other device is itself."""
+    cdef int index = capi.ALLOCATOR_DEVICE_INDEX(device)
+    if capi.ALLOCATOR_DEVICE_KIND(device) == capi.ALLOCATOR_KIND_CUDA_PINNED:
+        return capi.ALLOCATOR_DEVICE(capi.ALLOCATOR_KIND_CUDA, index)
+    if capi.ALLOCATOR_DEVICE_KIND(device) == capi.ALLOCATOR_KIND_ROCM_PINNED:
+        return capi.ALLOCATOR_DEVICE(capi.ALLOCATOR_KIND_ROCM, index)
+    return device
 
 
 cdef Device wrap_device(allocator_device value):

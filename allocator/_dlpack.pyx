@@ -6,6 +6,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libcpp.vector cimport vector
 
 from allocator cimport capi
+from allocator._device cimport is_on_host
 from allocator._memory cimport Memory, Owner, own_tensor
 from allocator.capi cimport check
 
@@ -83,7 +84,8 @@ cdef object to_capsule(const Memory& memory, layout, bint versioned, bint copied
         export.owner = memory.owner
         export.dimensions = layout.shape + layout.strides
         tensor = Tensor(
-            data=memory.data, device_type=0, device_id=0, ndim=len(layout.shape),
+            data=memory.data if layout.nbytes or is_on_host(memory.device) else NULL,
+            device_type=0, device_id=0, ndim=len(layout.shape),
             code=layout.element.code, bits=8 * layout.element.size, lanes=1,
             shape=export.dimensions.data(),
             strides=export.dimensions.data() + export.dimensions.size() // 2, byte_offset=0)
@@ -128,8 +130,7 @@ cdef object from_capsule(capsule, Memory& memory):
 
 cdef object read_tensor(const Tensor& tensor, Memory& memory):
     check(capi.allocator_device_from_dlpack(tensor.device_type, tensor.device_id, &memory.device))
-    if memory.device != capi.ALLOCATOR_CPU:
-        raise BufferError("only cpu tensors can be imported")
+    memory.arena, memory.block, memory.stream = NULL, NULL, NULL
     if not 0 <= tensor.ndim <= _layout.MOST_DIMENSIONS:
         raise BufferError(f"a tensor cannot have {tensor.ndim} dimensions")
     shape = tuple([tensor.shape[i] for i in range(tensor.ndim)])

@@ -7,7 +7,13 @@ class OutOfMemoryError(MemoryError):
     __module__ = "allocator"
 
 
-class DeviceUnavailableError(RuntimeError):
+class DeviceError(RuntimeError):
+    """A call to a device's driver failed."""
+
+    __module__ = "allocator"
+
+
+class DeviceUnavailableError(DeviceError):
     """No arena can serve the device; the message gives the reason."""
 
     __module__ = "allocator"

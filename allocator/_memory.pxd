@@ -7,7 +7,7 @@ cdef extern from "_owner.hpp" nogil:
         Owner(const Owner&)
         void reset()
 
-    Owner own_block(allocator_arena* arena, void* block, allocator_stream stream) except +
+    Owner own_block(allocator_arena* arena, void* block) except +
     Owner own_tensor[T](T* tensor) except +
 
 
@@ -16,3 +16,7 @@ cdef cppclass Memory:
     char* data
     allocator_device device
     bint readonly
+    # The block that it lies in. The arena is null for other people's memory.
+    allocator_arena* arena
+    void* block
+    allocator_stream stream

@@ -2,6 +2,8 @@
 // thread, without the GIL, and after the interpreter has gone.
 #pragma once
 
+#include <Python.h>
+
 #include <memory>
 
 #include "allocator/allocator.h"
@@ -10,11 +12,15 @@ using Owner = std::shared_ptr<void>;
 
 // Both free what they were given if they throw.
 
-inline Owner own_block(allocator_arena* arena, void* block, allocator_stream stream) {
+inline Owner own_block(allocator_arena* arena, void* block) {
   allocator_arena_retain(arena);
-  return Owner(block, [arena, stream](void* owned) {
-    allocator_free(arena, owned, stream);
+  return Owner(block, [arena](void* owned) {
+    // A GPU's arena may be waiting for work, such as a host function, that needs the GIL.
+    const bool yields = allocator_arena_device(arena) != ALLOCATOR_CPU && Py_IsInitialized() && PyGILState_Check();
+    PyThreadState* const thread = yields ? PyEval_SaveThread() : nullptr;
+    allocator_free(arena, owned, ALLOCATOR_STREAM_OWN);
     allocator_arena_release(arena);
+    if (thread != nullptr) PyEval_RestoreThread(thread);
   });
 }
 

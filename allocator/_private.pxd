@@ -1,6 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 
-from allocator.capi cimport allocator_arena, allocator_status
+from allocator.capi cimport (allocator_arena, allocator_device, allocator_device_kind,
+                             allocator_status, allocator_stream)
 
 
 cdef extern from "hooks/hooks.h" nogil:
@@ -19,6 +20,18 @@ cdef extern from "hooks/hooks.h" nogil:
     bint allocator_private_claim_numpy_refusal(size_t size)
     size_t allocator_private_unclaimed_numpy_refusals()
     allocator_status allocator_private_attach_torch(const char* path)
+    void allocator_private_set_torch_gpu_kind(allocator_device_kind kind)
+
+    ctypedef struct allocator_private_entry_points:
+        void* allocate
+        void* free
+        void* empty_cache
+
+    allocator_status allocator_private_onnxruntime_entry_points(
+        allocator_device device, allocator_private_entry_points* points)
+    allocator_status allocator_private_allocate_for(
+        uint32_t client, allocator_arena* arena, size_t size, allocator_stream stream, void** block)
+    allocator_status allocator_private_use_driver(allocator_device gpu, const char* path)
     allocator_status allocator_private_start_recording(
         allocator_arena* arena, const char* path, int role,
         size_t (*describe_site)(char*, size_t) noexcept nogil, void** recording)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from allocator import hooks
 from allocator._arena import default_arena
 from allocator._sizes import format_size
+from allocator.hooks._frameworks import ON_GPU
 
 PREFIX = "ALLOCATOR_RUN_"
 
@@ -94,8 +95,9 @@ def _report(style: str, process: int) -> None:
         f"{stats.allocations:,} allocations, {stats.failures:,} failures"
     ]
     for name, hook in status.items():
-        usage = stats.frameworks[name]
+        usage = stats.frameworks[name.partition(".")[0]]
         used = f"{format_size(usage.allocated_bytes)} in {usage.allocations:,} allocations"
+        used = "on the GPU" if name in ON_GPU else used
         words = {
             "hooked": used,
             "waiting": "imported past our hook" if hook.version else "not imported",

@@ -16,6 +16,7 @@ cdef extern from "allocator/allocator.h" nogil:
         ALLOCATOR_INTERNAL_ERROR
         ALLOCATOR_INVALID_PLAN
         ALLOCATOR_CANCELLED
+        ALLOCATOR_DEVICE_ERROR
 
     const char* allocator_last_error()
 
@@ -60,6 +61,12 @@ cdef extern from "allocator/allocator.h" nogil:
     ctypedef void* allocator_stream
     const allocator_stream ALLOCATOR_STREAM_DEFAULT
     const allocator_stream ALLOCATOR_STREAM_UNKNOWN
+    const allocator_stream ALLOCATOR_STREAM_OWN
+
+    ctypedef enum allocator_switch:
+        ALLOCATOR_SWITCH_DEFAULT
+        ALLOCATOR_SWITCH_ON
+        ALLOCATOR_SWITCH_OFF
 
     ctypedef struct allocator_arena:
         pass
@@ -73,6 +80,7 @@ cdef extern from "allocator/allocator.h" nogil:
         double idle_delay
         int32_t huge_pages
         int32_t debug
+        int64_t virtual_memory
 
     ctypedef struct allocator_stats:
         size_t struct_size
@@ -89,6 +97,9 @@ cdef extern from "allocator/allocator.h" nogil:
 
     allocator_status allocator_arena_create(
         allocator_device device, const allocator_arena_options* options, allocator_arena** arena)
+    allocator_status allocator_arena_create_over(
+        allocator_device device, void* memory, size_t size, void (*release)(void*) noexcept nogil,
+        void* context, allocator_arena** arena)
     allocator_status allocator_arena_default(allocator_device device, allocator_arena** arena)
     void allocator_arena_retain(allocator_arena* arena)
     void allocator_arena_release(allocator_arena* arena)
@@ -113,6 +124,44 @@ cdef extern from "allocator/allocator.h" nogil:
         allocator_arena* arena, size_t size, size_t alignment, allocator_stream stream,
         void** block)
     void allocator_free(allocator_arena* arena, void* block, allocator_stream stream)
+
+    allocator_status allocator_record_stream(
+        allocator_arena* arena, void* block, allocator_stream stream)
+    allocator_status allocator_record_work(
+        allocator_arena* arena, void* block, allocator_stream stream)
+    allocator_status allocator_order_after(
+        allocator_arena* arena, void* block, allocator_stream own, allocator_stream stream)
+    allocator_status allocator_copy(
+        allocator_device to_device, void* to, allocator_device from_device, const void* source,
+        size_t size, allocator_stream stream)
+    allocator_status allocator_synchronize(allocator_device device, allocator_stream stream)
+    allocator_status allocator_arena_staging(allocator_device device, allocator_arena** arena)
+
+    ctypedef enum allocator_direction:
+        ALLOCATOR_WITHIN_DEVICE
+        ALLOCATOR_TO_DEVICE
+        ALLOCATOR_TO_HOST
+
+    ctypedef struct allocator_backend:
+        size_t struct_size
+        void* context
+        int32_t device_count
+        uint64_t memory_bytes
+        size_t alignment
+        int (*allocate)(void*, int, size_t, void**) noexcept nogil
+        void (*free)(void*, int, void*, size_t) noexcept nogil
+        int (*copy)(
+            void*, int, void*, const void*, size_t, allocator_direction, allocator_stream
+        ) noexcept nogil
+        int (*zero)(void*, int, void*, size_t, allocator_stream) noexcept nogil
+        int (*synchronize)(void*, int) noexcept nogil
+        int (*record_event)(void*, int, allocator_stream, void**) noexcept nogil
+        int (*query_event)(void*, int, void*, int*) noexcept nogil
+        int (*wait_event)(void*, int, void*, allocator_stream) noexcept nogil
+        void (*destroy_event)(void*, int, void*) noexcept nogil
+
+    allocator_status allocator_register_backend(
+        const char* name, const allocator_backend* backend, allocator_device_kind* kind)
 
     enum:
         ALLOCATOR_MAX_BUFFERS
@@ -179,6 +228,8 @@ cdef inline int check(allocator_status status) except -1 nogil:
             raise allocator.OutOfMemoryError(message)
         if status == ALLOCATOR_DEVICE_UNAVAILABLE:
             raise allocator.DeviceUnavailableError(message)
+        if status == ALLOCATOR_DEVICE_ERROR:
+            raise allocator.DeviceError(message)
         if status == ALLOCATOR_MISUSE:
             raise allocator.MisuseError(message)
         if status == ALLOCATOR_INVALID_PLAN:

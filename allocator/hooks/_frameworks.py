@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Protocol
 
-from allocator.hooks import _numpy, _onnxruntime, _torch
+from allocator.hooks import _cupy, _numpy, _onnxruntime, _torch, _torch_cuda
 from allocator.hooks._imports import ImportWatcher
 
 
@@ -23,7 +23,10 @@ class Adapter(Protocol):
     def attach(self, module: ModuleType, /) -> None: ...
 
 
-ADAPTERS: dict[str, Adapter] = {"numpy": _numpy, "torch": _torch, "onnxruntime": _onnxruntime}
+ON_HOST: dict[str, Adapter] = {"numpy": _numpy, "torch": _torch, "onnxruntime": _onnxruntime}
+#: Installed only by name. What comes before a dot is the module.
+ON_GPU: dict[str, Adapter] = {"cupy": _cupy, "torch.cuda": _torch_cuda}
+ADAPTERS = ON_HOST | ON_GPU
 
 #: Guards this module's state, and what is installed.
 lock = threading.RLock()
@@ -48,10 +51,10 @@ def attach_when_imported(names: Iterable[str]) -> None:
         fresh = [name for name in names if name not in outcomes]
         _awaited.update(fresh)
         _watcher.start()
-    for name in fresh:
-        if sys.modules.get(name) is not None:
-            importlib.import_module(name)  # waits for another thread that is importing it
-            _attach(name)
+    for module in dict.fromkeys(map(_module_of, fresh)):
+        if sys.modules.get(module) is not None:
+            importlib.import_module(module)  # waits for another thread that is importing it
+            _attach_all(module)
 
 
 def stop_awaiting(names: Iterable[str]) -> None:
@@ -60,8 +63,22 @@ def stop_awaiting(names: Iterable[str]) -> None:
 
 
 def version_of(name: str) -> str | None:
-    version = getattr(sys.modules.get(name), "__version__", None)
+    version = getattr(sys.modules.get(_module_of(name)), "__version__", None)
     return None if version is None else str(version)
+
+
+def _module_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _is_awaited(module: str) -> bool:
+    return module in map(_module_of, tuple(_awaited))
+
+
+def _attach_all(module: str) -> None:
+    for name in ADAPTERS:
+        if _module_of(name) == module:
+            _attach(name)
 
 
 def _attach(name: str) -> None:
@@ -82,10 +99,10 @@ def _try_to_attach(name: str) -> str | None:
         known = "{}.{} to {}.{}".format(*adapter.OLDEST, *adapter.NEWEST)
         return f"version {version} is not one that we know ({known})"
     try:
-        adapter.attach(sys.modules[name])
+        adapter.attach(sys.modules[_module_of(name)])
     except Exception as error:  # whatever has changed in the framework, its import must succeed
         return f"version {version} failed our probe: {error}"
     return None
 
 
-_watcher = ImportWatcher(_awaited, _attach)
+_watcher = ImportWatcher(_is_awaited, _attach_all)

@@ -1,17 +1,17 @@
 """Tells of a module's import as soon as it has finished."""
 
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 
 class ImportWatcher:
-    """A finder that finds nothing itself, but sees what the others find for `names`."""
+    """A finder that finds nothing itself, but sees what the others find for the wanted."""
 
-    def __init__(self, names: Container[str], imported: Callable[[str], None]) -> None:
-        self._names = names
+    def __init__(self, is_wanted: Callable[[str], bool], imported: Callable[[str], None]) -> None:
+        self._is_wanted = is_wanted
         self._imported = imported
 
     def start(self) -> None:
@@ -22,7 +22,7 @@ class ImportWatcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._names:
+        if not self._is_wanted(name):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None

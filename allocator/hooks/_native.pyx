@@ -3,10 +3,13 @@
 import os
 
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_SetPointer
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uintptr_t
 
 from allocator cimport _private as core
+from allocator cimport capi
 from allocator._arena cimport Arena
+from allocator._buffer cimport allocate_buffer
+from allocator._device cimport as_device
 from allocator.capi cimport allocator_last_error, check
 
 cdef enum:
@@ -17,7 +20,7 @@ cdef dict clients = core.client_numbers()
 
 
 cdef uint32_t to_bits(frameworks) except? 0:
-    return sum([1 << clients[name] for name in set(frameworks)])
+    return sum([1 << clients[name] for name in set(frameworks) & clients.keys()])
 
 
 def route(frameworks):
@@ -58,3 +61,18 @@ def unclaimed_numpy_refusals():
 
 def attach_torch(library):
     check(core.allocator_private_attach_torch(os.fsencode(library)))
+
+
+def set_torch_gpu(*, is_hip):
+    core.allocator_private_set_torch_gpu_kind(
+        capi.ALLOCATOR_KIND_ROCM if is_hip else capi.ALLOCATOR_KIND_CUDA)
+
+
+def allocate_for(framework, Arena arena not None, size, stream):
+    return allocate_buffer(arena.arena, size, 0, stream, False, clients[framework])
+
+
+def onnxruntime_entry_points(device):
+    cdef core.allocator_private_entry_points points
+    check(core.allocator_private_onnxruntime_entry_points(as_device(device).value, &points))
+    return <uintptr_t>points.allocate, <uintptr_t>points.free, <uintptr_t>points.empty_cache

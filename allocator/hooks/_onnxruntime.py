@@ -5,6 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from allocator._device import Device
 from allocator._paths import get_library_dir
 from allocator.hooks import _native
 
@@ -20,6 +21,13 @@ def attach(ort: ModuleType) -> None:
     ort.SessionOptions().register_custom_ops_library(str(library))
     _make_sessions_share(ort)
     _excuse_cpu_from_shrinking(ort.RunOptions)
+
+
+def onnxruntime_options(device: Device | str) -> dict[str, str]:
+    """Provider options that make a CUDA, ROCm or MIGraphX session draw on `device`'s default arena."""
+    names = "gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache"
+    addresses = map(str, _native.onnxruntime_entry_points(device))
+    return {"device_id": str(Device(device).index), **dict(zip(names, addresses, strict=True))}
 
 
 def _make_sessions_share(ort: ModuleType) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -46,11 +47,11 @@ def install(
 ) -> dict[str, Hook]:
     """Sends frameworks to the default arena, whether they are imported before or after.
 
-    `frameworks` are among `numpy`, `torch` and `onnxruntime`; all by default. A further call adds
-    to them. The other arguments set those of the default arena, and None leaves one as it is.
-    `limit` may map devices to sizes. Returns `status()`.
+    By default `frameworks` are `numpy`, `torch` and `onnxruntime`; `cupy` and `torch.cuda` must be
+    named. A further call adds to them. The other arguments set those of the host's default arena, and
+    None leaves one as it is. `limit` may map devices to sizes. Returns `status()`.
     """
-    names = _frameworks.select(_frameworks.ADAPTERS if frameworks is None else frameworks)
+    names = _frameworks.select(_frameworks.ON_HOST if frameworks is None else frameworks)
     host = default_arena("cpu")
     given = {"idle_delay": idle_delay, "huge_pages": huge_pages, "limit": limit}
     settings: dict[tuple[Arena, str], object] = {
@@ -74,6 +75,10 @@ def uninstall(frameworks: str | Iterable[str] | None = None) -> None:
     When none is left, the settings that `install` changed are put back too.
     """
     names = _frameworks.select(_frameworks.ADAPTERS if frameworks is None else frameworks)
+    if "torch.cuda" in names and _status_of("torch.cuda").state == "hooked":
+        message = "allocator: PyTorch cannot take its own GPU allocator back, and keeps ours"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        names -= {"torch.cuda"}
     with _frameworks.lock:
         _installed.difference_update(names)
         _native.route(_installed)
@@ -93,9 +98,13 @@ def using(arena: Arena, frameworks: str | Iterable[str] | None = None) -> Iterat
     if not isinstance(arena, Arena):
         raise TypeError(f"using() takes an Arena, not {type(arena).__name__}")
     if arena.device != Device("cpu"):
-        raise ValueError(f"the hooks serve cpu memory, but the arena is on {arena.device}")
-    default = _installed or _frameworks.ADAPTERS
+        raise ValueError(f"a scope serves cpu memory, but the arena is on {arena.device}")
+    if not arena.virtual_memory:
+        raise ValueError("frameworks cannot draw on an arena over a fixed region")
+    default = _installed & _frameworks.ON_HOST.keys() or _frameworks.ON_HOST
     names = _frameworks.select(default if frameworks is None else frameworks)
+    for name in names & _frameworks.ON_GPU.keys():
+        raise ValueError(f"{name} always draws on the default arenas; use install()")
     _frameworks.attach_when_imported(names)
     # Not a stack, because generators and coroutines may leave their scopes in any order.
     scope, open_scopes = object(), _scopes.open
@@ -109,13 +118,14 @@ def using(arena: Arena, frameworks: str | Iterable[str] | None = None) -> Iterat
 
 
 def status() -> dict[str, Hook]:
-    """How each framework stands, seen from this thread. `Stats.frameworks` has their bytes."""
-    return {name: _status_of(name) for name in _frameworks.ADAPTERS}
+    """How each framework stands, seen from this thread. Those for GPUs are listed once installed."""
+    names = [*_frameworks.ON_HOST, *(name for name in _frameworks.ON_GPU if name in _installed)]
+    return {name: _status_of(name) for name in names}
 
 
 def _status_of(name: str) -> Hook:
     version = _frameworks.version_of(name)
-    if not _native.is_routed(name):
+    if not (name in _installed if name in _frameworks.ON_GPU else _native.is_routed(name)):
         return Hook("off", version)
     if name not in _frameworks.outcomes:
         return Hook("waiting", version)

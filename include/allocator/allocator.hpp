@@ -72,12 +72,14 @@ class Buffer {
   }
   ~Buffer() {
     if (arena_ == nullptr) return;
-    allocator_free(arena_, data_, stream_);
+    allocator_free(arena_, data_, ALLOCATOR_STREAM_OWN);
     allocator_arena_release(arena_);
   }
 
   void* data() const noexcept { return data_; }
   size_t size() const noexcept { return size_; }
+
+  void record_stream(allocator_stream stream) const { check(allocator_record_stream(arena_, data_, stream)); }
 
   /// Keeps the bytes and the alignment; data() may change.
   void resize(size_t size) {

@@ -64,11 +64,11 @@ allocator_status allocator_reallocate(allocator_arena* arena, size_t size, size_
   });
 }
 
-void allocator_free(allocator_arena* arena, void* block, allocator_stream) {
+void allocator_free(allocator_arena* arena, void* block, allocator_stream stream) {
   Span* span = AddressMap::find(as_address(block));
   if (ALLOCATOR_LIKELY(span != nullptr && span->arena == unwrap(arena))) {
     unwrap(arena)->free(span, as_address(block));
   } else if (arena != nullptr) {
-    unwrap(arena)->free(as_address(block));
+    unwrap(arena)->free(as_address(block), stream);
   }
 }

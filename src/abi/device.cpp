@@ -49,3 +49,12 @@ allocator_status allocator_device_describe(allocator_device device, allocator_de
     write_struct(info, facts, "info");
   });
 }
+
+allocator_status allocator_register_backend(const char* name, const allocator_backend* backend, allocator_device_kind* kind) {
+  return guarded([&] {
+    allocator_backend table{};
+    std::memcpy(&table, backend, common_size(backend, "backend"));
+    required(kind, "kind");
+    *kind = register_backend(required(name, "name"), table);
+  });
+}

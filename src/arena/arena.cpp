@@ -36,7 +36,7 @@ Arena::Call::~Call() {
 }
 
 uintptr_t Arena::allocate(size_t size, size_t alignment, Client client, Stream stream) {
-  if (size == 0) return kEmptyBlock;
+  if (size == 0) return empty_block_;
   // A thread that goes back and forth between arenas still needs no lock.
   if (size <= kLargestCached && ThreadCache::find(this) != nullptr) {
     if (const uintptr_t address = try_allocate(size, alignment, client)) return address;
@@ -47,7 +47,10 @@ uintptr_t Arena::allocate(size_t size, size_t alignment, Client client, Stream s
 }
 
 uintptr_t Arena::allocate_zeroed(size_t size, size_t alignment, Client client, Stream stream) {
-  if (size == 0) return kEmptyBlock;
+  if (size == 0) return empty_block_;
+  if (ordered_ != nullptr) {
+    return allocate_filled(size, alignment, client, stream, [&](uintptr_t address, Stream on) { backend_->zero({address, address + size}, on); });
+  }
   Request request{size, alignment, stream, true};
   uintptr_t address = try_allocate(size, alignment, client);
   if (address == 0) {
@@ -67,8 +70,9 @@ uintptr_t Arena::allocate_zeroed(size_t size, size_t alignment, Client client, S
 
 uintptr_t Arena::reallocate(uintptr_t address, size_t size, size_t alignment, Client client,
                             Stream stream) {
-  if (address == 0 || address == kEmptyBlock) return allocate(size, alignment, client, stream);
-  uintptr_t copy = kEmptyBlock;
+  if (address == 0 || address == empty_block_) return allocate(size, alignment, client, stream);
+  if (ordered_ != nullptr) return reallocate_ordered(address, size, alignment, client, stream);
+  uintptr_t copy = empty_block_;
   size_t kept = 0;
   {
     const Call call(*this);
@@ -81,10 +85,7 @@ uintptr_t Arena::reallocate(uintptr_t address, size_t size, size_t alignment, Cl
     if (size != 0) {
       const size_t offset = address - span->address;
       if (resize(*span, *record, request, client)) {
-        for (Observer* observer : observers_) {
-          observer->freed(address);
-          observer->allocated(span->address + offset, request, client);
-        }
+        tell_resized(address, span->address + offset, request, client);
         return span->address + offset;
       }
       request = {size, alignment, stream};
@@ -96,9 +97,17 @@ uintptr_t Arena::reallocate(uintptr_t address, size_t size, size_t alignment, Cl
   return copy;
 }
 
-void Arena::free(uintptr_t address) noexcept {
-  if (address == 0 || address == kEmptyBlock) return;
+void Arena::tell_resized(uintptr_t from, uintptr_t to, const Request& request, Client client) noexcept {
+  for (Observer* observer : observers_) {
+    observer->freed(from);
+    observer->allocated(to, request, client);
+  }
+}
+
+void Arena::free(uintptr_t address, Stream stream) noexcept {
+  if (address == 0 || address == empty_block_) return;
   const Call call(*this);
+  if (ordered_ != nullptr) return free_ordered(address, stream);
   Span* span;
   Record* record = find_live(address, span);
   if (record == nullptr) return report_bad_free(address);
@@ -125,6 +134,7 @@ uintptr_t Arena::allocate(Request& request, Client client) {
   // Nothing that could be reclaimed would help these.
   if (size > heap_.pages().limit()) refuse(size, Refusal::limit);
   if (size >= kAddressSpace / 2) refuse(size, Refusal::system);
+  if (ordered_ != nullptr) return allocate_ordered(request, client);
   if (debugger_ != nullptr) request.size += Debugger::kGuard;
 
   const unsigned size_class = class_for(request.size, request.alignment);
@@ -204,13 +214,14 @@ void Arena::refuse(size_t size, Refusal refusal) {
   ++failures_;
   settle_ledger();
   const Pages& pages = heap_.pages();
+  const std::string detail = backend_->last_refusal();
   const bool only_pages_exceed = size <= saturating_subtract(pages.limit(), pages.reserved_bytes());
   throw Error(ALLOCATOR_OUT_OF_MEMORY,
               device_name(device_) + " cannot allocate " + format_size(size) + ": " +
                   format_size(static_cast<size_t>(ledger_.live_bytes())) + " live, " +
                   format_size(pages.reserved_bytes()) + " reserved, " +
                   (pages.limit() == SIZE_MAX ? "no limit" : "limit " + format_size(pages.limit())) +
-                  (refusal == Refusal::system ? "; the system refused"
+                  (refusal == Refusal::system ? "; the system refused" + (detail.empty() ? "" : ": " + detail)
                    : only_pages_exceed        ? "; memory is reserved in whole pages"
                                               : ""));
 }

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -14,6 +15,7 @@
 #include "arena/faults.hpp"
 #include "arena/heap.hpp"
 #include "arena/observer.hpp"
+#include "arena/ordered_blocks.hpp"
 #include "arena/thread_caches.hpp"
 #include "base/lock.hpp"
 #include "base/time_budget.hpp"
@@ -24,14 +26,16 @@ namespace allocator::core {
 /// Serves blocks of one device's memory to any thread. allocator.h states the contracts; failures
 /// are thrown as Error. An arena ends itself once it has no references and no live blocks.
 ///
-/// arena.cpp has the paths of a block, and arena_upkeep.cpp the rest.
+/// arena.cpp has the paths of a block of the host's own, arena_ordered.cpp those of any other, and
+/// arena_upkeep.cpp the rest.
 class Arena {
  public:
-  /// Where zero bytes are: aligned for any request, and never in an arena.
-  static constexpr uintptr_t kEmptyBlock = ALLOCATOR_MAX_ALIGNMENT;
-
-  static Arena* create(Device device, const allocator_arena_options& options,
-                       std::unique_ptr<Backend> backend);
+  /// Unless `given` is empty, it is all the memory that the arena serves.
+  static Arena* create(Device device, const allocator_arena_options& options, std::unique_ptr<Backend> backend, Interval given = {});
+  void call_at_end(void (*function)(void*), void* context) noexcept {
+ at_end_.function = function;
+ at_end_.context = context;
+}
   void retain() noexcept { references_.fetch_add(1, std::memory_order_relaxed); }
   void release() noexcept;
 
@@ -61,8 +65,17 @@ class Arena {
   }
 
   /// Takes any address, and reports what is not a live block.
-  void free(uintptr_t address) noexcept;
+  void free(uintptr_t address, Stream stream = ALLOCATOR_STREAM_OWN) noexcept;
 
+  void record_stream(uintptr_t address, Stream stream);
+  void record_work(uintptr_t address, Stream stream);
+  void order_after(uintptr_t address, Stream own, Stream stream);
+  /// Always false for the host's own blocks, which AddressMap knows.
+  bool has_block(uintptr_t address) noexcept;
+
+  Backend& backend() noexcept { return *backend_; }
+  /// Lets one staged copy at a time have the whole limit.
+  std::mutex& staging_mutex() noexcept { return staging_mutex_; }
   Device device() const noexcept { return device_; }
   allocator_arena_options options();
   void set_limit(size_t limit);
@@ -93,11 +106,18 @@ class Arena {
     Arena& arena_;
   };
 
-  Arena(Device device, const allocator_arena_options& options, std::unique_ptr<Backend> backend);
+  Arena(Device device, const allocator_arena_options& options, std::unique_ptr<Backend> backend, Interval given);
   ~Arena() = default;
+
+  uintptr_t allocate_filled(size_t size, size_t alignment, Client client, Stream stream, const std::function<void(uintptr_t, Stream)>& fill);
+  uintptr_t reallocate_ordered(uintptr_t address, size_t size, size_t alignment, Client client, Stream stream);
 
   // With the lock held:
   uintptr_t allocate(Request& request, Client client);
+  uintptr_t allocate_ordered(Request& request, Client client);
+  void free_ordered(uintptr_t address, Stream stream) noexcept;
+  OrderedBlocks::Block& find_ordered(uintptr_t address);
+  void tell_resized(uintptr_t from, uintptr_t to, const Request& request, Client client) noexcept;
   Slot take(Request& request, unsigned shard);
   bool resize(Span& span, Record& record, Request& request, Client client);
   [[noreturn]] void refuse(size_t size, Refusal refusal);
@@ -120,9 +140,21 @@ class Arena {
   void after_fork(bool in_child) noexcept;
   void report_at_exit() noexcept;
 
+  /// First, so that it is called when all else has ended.
+  struct AtEnd {
+    void (*function)(void*) = nullptr;
+    void* context = nullptr;
+    ~AtEnd() {
+      if (function != nullptr) function(context);
+    }
+  } at_end_;
   const Device device_;
   const std::unique_ptr<Backend> backend_;
+  /// Where zero bytes are: aligned for any request, and never in a block.
+  uintptr_t empty_block_ = ALLOCATOR_MAX_ALIGNMENT;
+  const bool debug_;
   std::atomic<size_t> references_{1};
+  std::mutex staging_mutex_;
 
   alignas(64) Lock lock_;
   bool caching_;
@@ -137,6 +169,8 @@ class Arena {
   Ledger ledger_;
   Heap heap_;
   Blocks blocks_;
+  /// In place of the blocks above and the caches, for every arena but the host's own.
+  std::unique_ptr<OrderedBlocks> ordered_;
   ThreadCaches caches_;
   /// Caches are drained before the arena grows, unless they refill so fast that they are needed.
   TimeBudget draining_{0.01, 0.005};

@@ -15,23 +15,28 @@ double checked_delay(double seconds) {
 
 }  // namespace
 
-Arena::Arena(Device device, const allocator_arena_options& options,
-             std::unique_ptr<Backend> backend)
+Arena::Arena(Device device, const allocator_arena_options& options, std::unique_ptr<Backend> backend, Interval given)
     : device_(device),
       backend_(std::move(backend)),
-      caching_(options.debug == 0 && ThreadCaches::are_supported()),
-      heap_(*backend_),
+      debug_(options.debug != 0),
+      caching_(!debug_ && ThreadCaches::are_supported()),
+      heap_(*backend_, given),
       blocks_(this, heap_),
       idle_delay_(checked_delay(options.idle_delay)) {
-  heap_.pages().set_limit(options.limit);
+  heap_.pages().set_limit(std::min<size_t>(options.limit, heap_.pages().limit()));
   heap_.pages().set_huge_pages(options.huge_pages != 0);
-  if (options.debug != 0) debugger_ = std::make_unique<Debugger>(blocks_, faults_);
+  if (backend_->capabilities().placement != Placement::host_pages) {
+    ordered_ = std::make_unique<OrderedBlocks>(*backend_, heap_);
+    empty_block_ = uintptr_t{1} << 62;  // other people's addresses may be small
+    caching_ = false;
+    idle_delay_ = INFINITY;
+  } else if (debug_) {
+    debugger_ = std::make_unique<Debugger>(blocks_, faults_);
+  }
 }
 
-Arena* Arena::create(Device device, const allocator_arena_options& options,
-                     std::unique_ptr<Backend> backend) {
-  return Registry::instance().adopt(
-      std::unique_ptr<Arena>(new Arena(device, options, std::move(backend))));
+Arena* Arena::create(Device device, const allocator_arena_options& options, std::unique_ptr<Backend> backend, Interval given) {
+  return Registry::instance().adopt(std::unique_ptr<Arena>(new Arena(device, options, std::move(backend), given)));
 }
 
 void Arena::release() noexcept {
@@ -42,7 +47,7 @@ allocator_arena_options Arena::options() {
   const std::lock_guard<Lock> guard(lock_);
   const Pages& pages = heap_.pages();
   return {sizeof(allocator_arena_options), pages.limit(), idle_delay_, pages.huge_pages(),
-          debugger_ != nullptr};
+          debug_, backend_->capabilities().placement == Placement::whole_regions ? ALLOCATOR_SWITCH_OFF : ALLOCATOR_SWITCH_ON};
 }
 
 void Arena::set_limit(size_t limit) {
@@ -60,6 +65,7 @@ void Arena::set_limit(size_t limit) {
 
 void Arena::set_idle_delay(double seconds) {
   const Call call(*this);
+  if (ordered_ != nullptr && std::isfinite(seconds)) reject("this arena gives idle memory back only when it is trimmed or runs out");
   idle_delay_ = checked_delay(seconds);
   tended_ = false;  // so that the registry is told, and plans anew
 }
@@ -148,6 +154,7 @@ void Arena::settle_ledger() noexcept {
 }
 
 void Arena::release_all_idle() noexcept {
+  if (ordered_ != nullptr) return ordered_->release_idle();
   drain_caches();
   if (debugger_ != nullptr) debugger_->hold_at_most(0);
   heap_.release_idle(false);
@@ -202,13 +209,13 @@ void Arena::close() noexcept {
   for (ThreadCache* cache : caches_) drain(*cache);
   caches_.disown();
   caching_ = false;
-  release_all_idle();
 }
 
 /// Idle pages are released rather than shared: neither process could reuse them without a copy, and
 /// the parent of a pre-fork server may never call again to give them back.
 void Arena::before_fork() noexcept {
   lock_.lock();
+  if (ordered_ != nullptr) return;
   caches_.pause(this);
   for (ThreadCache* cache : caches_) drain(*cache);
   if (is_fragmented()) heap_.hollow_out(false);
@@ -228,9 +235,9 @@ void Arena::after_fork(bool in_child) noexcept {
 }
 
 void Arena::report_at_exit() noexcept {
-  if (debugger_ == nullptr) return;
+  if (!debug_) return;
   const std::lock_guard<Lock> guard(lock_);
-  debugger_->inspect_all();
+  if (debugger_ != nullptr) debugger_->inspect_all();
   if (ledger_.live_blocks() == 0) return;
   faults_.report([&] {
     const std::string leaks = describe_leaks();

@@ -4,6 +4,7 @@
 #include <new>
 
 #include "arena/address_map.hpp"
+#include "base/error.hpp"
 
 namespace allocator::core {
 namespace {
@@ -15,7 +16,20 @@ size_t rounded(const Request& request) { return align_up(request.size, Ranges::k
 
 }  // namespace
 
+Heap::Heap(Backend& backend, Interval given)
+    : backend_(backend), placement_(backend.capabilities().placement), is_given_(given.begin != 0), pages_(backend) {
+  add_pool();
+  if (!is_given_) return;
+  const size_t alignment = backend.capabilities().alignment;
+  given = {align_up(given.begin, alignment), align_down(given.end, alignment)};
+  if (given.empty()) reject("the region has no room for a block aligned to " + std::to_string(alignment));
+  Region* region = pages_.add_given_region(given);
+  region->first_range = ranges_of(*region).add(region, given);
+}
+
 Zone Heap::zone_for(size_t size, Effort effort) const noexcept {
+  if (placement_ == Placement::device_pages || is_given_) return Zone::large;
+  if (placement_ == Placement::whole_regions) return size <= kHugePage / 2 ? Zone::medium : Zone::large;
   if (size <= kLargestFine || effort == Effort::squeeze || pages_.stays_tiny_with(size)) {
     return Zone::fine;
   }
@@ -32,12 +46,12 @@ Range* Heap::take(Request& request, Zone zone) {
 void Heap::give_back(Range* range) noexcept {
   Region& region = *range->region;
   const Interval addresses = range->addresses();
-  pages_.vacate(region, addresses, ranges_of(region.zone).give_back(range)->addresses());
+  pages_.vacate(region, addresses, ranges_of(region).give_back(range)->addresses());
 }
 
 bool Heap::resize(Range* range, Request& request) {
   Region& region = *range->region;
-  Ranges& ranges = ranges_of(region.zone);
+  Ranges& ranges = ranges_of(region);
   const auto shrink = [&](size_t size) {
     const Interval tail{range->address + size, range->address + range->size};
     pages_.vacate(region, tail, ranges.shrink(range, size)->addresses());
@@ -88,9 +102,9 @@ void Heap::release_idle(bool only_aged) noexcept {
   for (size_t i = pages_.regions().size(); i-- > 0;) {
     Region* region = pages_.regions()[i].get();
     Range* first = region->first_range;
-    if (!first->is_hole || first->after != nullptr) continue;
+    if (!first->is_hole || first->after != nullptr || region->given) continue;
     if (only_aged && region->count(&PageBits::backed, region->open_pages()) != 0) continue;
-    ranges_of(region->zone).remove(first);
+    ranges_of(*region).remove(first);
     pages_.remove_region(region);
   }
 }
@@ -105,7 +119,7 @@ void Heap::hollow_out(bool only_aged) noexcept {
 }
 
 Range* Heap::place(Request& request, Zone zone, size_t alignment, size_t phase) {
-  Ranges& ranges = ranges_of(zone);
+  Ranges& ranges = ranges_of(request.pool, zone);
   for (;;) {
     if (Range* range = ranges.take(rounded(request), alignment, phase)) {
       if (!range->region->damaged) return range;
@@ -113,14 +127,13 @@ Range* Heap::place(Request& request, Zone zone, size_t alignment, size_t phase) 
     } else if (request.effort == Effort::reuse) {
       request.refusal = Refusal::would_grow;
       return nullptr;
-    } else if (!extend(zone, rounded(request) + alignment - Ranges::kGrain)) {
-      request.refusal = Refusal::system;
+    } else if (!extend(request, zone, alignment)) {
       return nullptr;
     }
   }
 }
 
-bool Heap::extend(Zone zone, size_t block_size) {
+Region* Heap::add_paged_region(Zone zone, size_t block_size) {
   const size_t size = align_up(block_size, kHugePage);
   // Where addresses are scarce, a whole number of such blocks, so that no tail is wasted.
   const size_t least = zone == Zone::large ? 32 * MiB : 8 * MiB;
@@ -134,11 +147,28 @@ bool Heap::extend(Zone zone, size_t block_size) {
     roomy = std::min(std::max(roomy, 4 * size), 256 * GiB);
   }
   Region* region = roomy > size ? pages_.add_region(roomy, size, zone) : nullptr;
-  if (region == nullptr) region = pages_.add_region(size, size, zone);
+  return region != nullptr ? region : pages_.add_region(size, size, zone);
+}
+
+/// Sized to the request, so that it can go as soon as that block does. Only small blocks share.
+Region* Heap::add_whole_region(Request& request, Zone zone, size_t block_size) {
+  size_t size = align_up(block_size, backend_.capabilities().fine_page);
+  if (zone == Zone::medium && request.effort != Effort::squeeze) size = std::max(size, kHugePage);
+  if (!is_given_ && size <= pages_.limit() - pages_.reserved_bytes()) return pages_.add_region(size, size, zone);
+  request.refusal = Refusal::limit;
+  return nullptr;
+}
+
+bool Heap::extend(Request& request, Zone zone, size_t alignment) {
+  const size_t block_size = rounded(request) + alignment - Ranges::kGrain;
+  request.refusal = Refusal::system;
+  Region* region = placement_ == Placement::whole_regions ? add_whole_region(request, zone, block_size) : add_paged_region(zone, block_size);
   if (region == nullptr) return false;
+  request.refusal = Refusal::none;
+  region->pool = request.pool;
   try {
-    if (!AddressMap::prepare(region->addresses)) throw std::bad_alloc();
-    region->first_range = ranges_of(zone).add(region, region->addresses);
+    if (placement_ == Placement::host_pages && !AddressMap::prepare(region->addresses)) throw std::bad_alloc();
+    region->first_range = ranges_of(*region).add(region, region->addresses);
   } catch (...) {
     pages_.remove_region(region);
     throw;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <memory>
+#include <vector>
 
 #include "arena/pages.hpp"
 #include "arena/ranges.hpp"
@@ -12,7 +14,11 @@ namespace allocator::core {
 /// was, and the reason in its request. Not thread-safe.
 class Heap {
  public:
-  explicit Heap(Backend& backend) : backend_(backend), pages_(backend) {}
+  /// Unless `given` is empty, it is all the memory that there will be.
+  Heap(Backend& backend, Interval given);
+
+  /// Ranges of different pools never share a region. There is one at first.
+  void add_pool() { pools_.push_back(std::make_unique<Zones>()); }
 
   /// The zone in which a block of `size` wastes least.
   Zone zone_for(size_t size, Effort effort) const noexcept;
@@ -36,13 +42,20 @@ class Heap {
   Pages& pages() noexcept { return pages_; }
 
  private:
-  Ranges& ranges_of(Zone zone) noexcept { return ranges_[static_cast<size_t>(zone)]; }
+  using Zones = std::array<Ranges, 3>;
+
+  Ranges& ranges_of(size_t pool, Zone zone) noexcept { return (*pools_[pool])[static_cast<size_t>(zone)]; }
+  Ranges& ranges_of(const Region& region) noexcept { return ranges_of(region.pool, region.zone); }
   Range* place(Request& request, Zone zone, size_t alignment, size_t phase);
-  bool extend(Zone zone, size_t block_size);
+  Region* add_paged_region(Zone zone, size_t block_size);
+  Region* add_whole_region(Request& request, Zone zone, size_t block_size);
+  bool extend(Request& request, Zone zone, size_t alignment);
 
   Backend& backend_;
+  const Placement placement_;
+  const bool is_given_;
   Pages pages_;
-  std::array<Ranges, 3> ranges_;
+  std::vector<std::unique_ptr<Zones>> pools_;
 };
 
 }  // namespace allocator::core

@@ -9,9 +9,9 @@
 namespace allocator::core {
 
 /// Who asked for a block.
-enum class Client : uint32_t { direct, numpy, torch, onnxruntime };
+enum class Client : uint32_t { direct, numpy, torch, onnxruntime, cupy };
 
-constexpr std::array<const char*, 4> kClientNames = {"direct", "numpy", "torch", "onnxruntime"};
+constexpr std::array<const char*, 5> kClientNames = {"direct", "numpy", "torch", "onnxruntime", "cupy"};
 
 struct Usage {
   uint64_t allocated_bytes = 0;

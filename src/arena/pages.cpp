@@ -37,7 +37,7 @@ Region* Pages::add_region(size_t size, size_t needed, Zone zone) {
   if (begin == 0) return nullptr;
   const Interval addresses{begin, begin + size};
   // Opened first, so that the system refuses an absurd size before we build tables for it.
-  if (addresses.end > kAddressSpace || !backend_.open({begin, begin + needed})) {
+  if ((has_pages() && addresses.end > kAddressSpace) || !backend_.open({begin, begin + needed})) {
     backend_.unreserve(addresses);
     return nullptr;
   }
@@ -49,9 +49,18 @@ Region* Pages::add_region(size_t size, size_t needed, Zone zone) {
     throw;
   }
   Region& region = *regions_.back();
-  region.open_end = begin + needed;
+  region.open_end = has_pages() ? begin + needed : begin;
+  whole_bytes_ += has_pages() ? 0 : size;
+  peak_reserved_ = std::max(peak_reserved_, reserved_bytes());
   advise(region, addresses);
   return &region;
+}
+
+Region* Pages::add_given_region(Interval addresses) {
+  regions_.push_back(std::make_unique<Region>(addresses, Zone::large, kHugePage));
+  regions_.back()->given = true;
+  peak_reserved_ = whole_bytes_ = limit_ = addresses.size();
+  return regions_.back().get();
 }
 
 void Pages::remove_region(Region* region) noexcept {
@@ -62,12 +71,17 @@ void Pages::remove_region(Region* region) noexcept {
         released_ += forget(*region, run);
       });
   displaced_pages -= region->count(&PageBits::displaced, region->open_pages());
-  if (!region->damaged) backend_.unreserve(region->addresses);
+  if (!has_pages()) {
+    whole_bytes_ -= region->addresses.size();
+    released_ += region->addresses.size();
+  }
+  if (!region->damaged && !region->given) backend_.unreserve(region->addresses);
   regions_.erase(std::find_if(regions_.begin(), regions_.end(),
                               [&](const auto& owned) { return owned.get() == region; }));
 }
 
 bool Pages::occupy(Region& region, Interval addresses, Request& request) noexcept {
+  if (!has_pages()) return true;
   const Interval pages = region.pages_touched(addresses);
   request.zeros = {};
   if (!use(region, pages)) {
@@ -82,6 +96,7 @@ bool Pages::occupy(Region& region, Interval addresses, Request& request) noexcep
 }
 
 void Pages::vacate(Region& region, Interval addresses, Interval hole) noexcept {
+  if (!has_pages()) return;
   const Interval touched = region.pages_touched(addresses);
   const Interval pages = touched.within(region.pages_within(hole));
   region.clear(&PageBits::aged, touched);
@@ -188,13 +203,16 @@ Refusal Pages::back(Region& region, Interval pages, Request& request) noexcept {
   if (total == reserved_bytes()) return Refusal::none;  // they were only hollow
   const size_t needed = used_bytes() + kSlack;
   if (used_bytes() > limit_) return Refusal::limit;
-  if (request.effort == Effort::reuse && std::min(needed, total) > ceiling_) {
+  // A device keeps all its pages up to the limit: recycling one means waiting for its work.
+  const bool on_device = capabilities_.placement == Placement::device_pages;
+  if (request.effort == Effort::reuse && (on_device || std::min(needed, total) > ceiling_)) {
     return Refusal::would_grow;
   }
+  if (on_device && total > limit_ && !request.is_device_idle) return Refusal::limit;
   if (!open(region, region.address_of(pages.end))) return Refusal::system;
 
   size_t allowed = std::max(ceiling_, needed);
-  if (total > allowed && !recycling_.has_credit()) allowed = total;
+  if (total > allowed && (on_device || !recycling_.has_credit())) allowed = total;
   if (const size_t excess = saturating_subtract(total, std::min(allowed, limit_))) {
     recycling_.spend([&] { recycle(excess, region, pages, request); });
   }
@@ -270,6 +288,7 @@ bool Pages::move(Region& source, size_t from, Region& target, size_t to) noexcep
 }
 
 void Pages::mark_displaced(Region& region, size_t page) noexcept {
+  if (capabilities_.placement != Placement::host_pages) return;
   if (!region.test(&PageBits::displaced, page)) ++displaced_pages;
   region.set(&PageBits::displaced, {page, page + 1});
 }

@@ -23,6 +23,7 @@ class Pages {
 
   /// Reserves a region of `size` with its first `needed` bytes open, or returns null.
   Region* add_region(size_t size, size_t needed, Zone zone);
+  Region* add_given_region(Interval addresses);
   void remove_region(Region* region) noexcept;
   const std::vector<std::unique_ptr<Region>>& regions() const noexcept { return regions_; }
 
@@ -52,7 +53,7 @@ class Pages {
   /// Whether the process has no huge page of its own, and would still be small with `size` more.
   bool stays_tiny_with(size_t size) const noexcept;
 
-  size_t reserved_bytes() const noexcept { return fine_.backed + huge_.backed - missing_bytes_; }
+  size_t reserved_bytes() const noexcept { return fine_.backed + huge_.backed + whole_bytes_ - missing_bytes_; }
   size_t idle_bytes() const noexcept { return reserved_bytes() - used_bytes(); }
   bool hoards_addresses() const noexcept { return idle_bytes() > capabilities_.most_idle_bytes; }
   size_t peak_reserved_bytes() const noexcept { return peak_reserved_; }
@@ -80,6 +81,7 @@ class Pages {
     return saturating_subtract(fine_.used + huge_.used, missing_bytes_);
   }
 
+  bool has_pages() const noexcept { return capabilities_.placement != Placement::whole_regions; }
   bool use(Region& region, Interval pages) noexcept;
   bool open(Region& region, uintptr_t end) noexcept;
   void advise(const Region& region, Interval addresses) noexcept;
@@ -105,6 +107,8 @@ class Pages {
   /// For each hollow page, by address, a bit for each part that has been released.
   std::unordered_map<uintptr_t, uint32_t> missing_parts_;
   size_t missing_bytes_ = 0;
+  /// In regions that have no pages.
+  size_t whole_bytes_ = 0;
   /// What is left untouched of the page that was mapped last.
   Interval zeros_;
   size_t ceiling_ = 0;

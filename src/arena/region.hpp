@@ -45,6 +45,9 @@ class Region {
   Range* first_range = nullptr;
   /// Some of its addresses were lost, so it serves no new block and is never unreserved.
   bool damaged = false;
+  /// It is the caller's, and stays as long as the arena.
+  bool given = false;
+  size_t pool = 0;
 
   Interval open_pages() const { return pages_within({addresses.begin, open_end}); }
 

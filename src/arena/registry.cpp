@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "arena/arena.hpp"
 
@@ -31,15 +32,28 @@ Arena* Registry::adopt(std::unique_ptr<Arena> arena) {
   return arena.release();
 }
 
-Arena* Registry::default_arena(Device device) {
+Arena* Registry::own_arena(Device device, bool staging) {
   const std::lock_guard<std::mutex> guard(mutex_);
-  Arena*& arena = defaults_[device];
+  Arena*& arena = defaults_[{device, staging}];
   if (arena == nullptr) {
+    allocator_arena_options options = ALLOCATOR_ARENA_OPTIONS_INIT;
+    if (staging) options.limit = 4 * MiB;
     arenas_.reserve(arenas_.size() + 1);
-    arena = new Arena(device, ALLOCATOR_ARENA_OPTIONS_INIT, open_backend(device));
+    arena = new Arena(device, options, open_backend(device), {});
     arenas_.push_back(arena);
   }
   return arena;
+}
+
+void Registry::forget_defaults(Vendor vendor) {
+  std::vector<Arena*> forgotten;
+  {
+    const std::lock_guard<std::mutex> guard(mutex_);
+    for (auto& [key, arena] : defaults_) {
+      if (arena != nullptr && vendor_of(key.first) == vendor) forgotten.push_back(std::exchange(arena, nullptr));
+    }
+  }
+  for (Arena* arena : forgotten) arena->release();
 }
 
 void Registry::close(Arena* arena) noexcept {
@@ -47,6 +61,7 @@ void Registry::close(Arena* arena) noexcept {
     const std::lock_guard<std::mutex> guard(mutex_);
     arena->close();
   }
+  arena->trim();  // may wait for a device, which must not hold up every other arena
   const Arena::Call call(*arena);
   arena->closed_ = true;
 }
@@ -70,7 +85,9 @@ bool Registry::watch_thread() noexcept {
 double Registry::tend_all() noexcept {
   const std::lock_guard<std::mutex> guard(mutex_);
   double next = INFINITY;
-  for (Arena* arena : arenas_) next = std::min(next, arena->tend(read_clock()));
+  for (Arena* arena : arenas_) {
+    if (arena->ordered_ == nullptr) next = std::min(next, arena->tend(read_clock()));
+  }
   return next;
 }
 

@@ -26,7 +26,11 @@ class Registry {
   Arena* adopt(std::unique_ptr<Arena> arena);
 
   /// The process's own arena for `device`. The registry's reference keeps it for good.
-  Arena* default_arena(Device device);
+  Arena* default_arena(Device device) { return own_arena(device, false); }
+  /// The one that copies between a GPU and pageable memory go through.
+  Arena* staging_arena(Device pinned) { return own_arena(pinned, true); }
+  /// Lets go of both on a vendor's GPUs, before its driver is replaced.
+  void forget_defaults(Vendor vendor);
 
   /// For an arena that has lost its last reference.
   void close(Arena* arena) noexcept;
@@ -41,6 +45,7 @@ class Registry {
  private:
   Registry();
 
+  Arena* own_arena(Device device, bool staging);
   double tend_all() noexcept;
   static void at_thread_exit(void*) noexcept;
   static void before_fork() noexcept;
@@ -49,7 +54,7 @@ class Registry {
 
   std::mutex mutex_;
   std::vector<Arena*> arenas_;
-  std::map<Device, Arena*> defaults_;
+  std::map<std::pair<Device, bool>, Arena*> defaults_;
   Tender tender_;
   pthread_key_t thread_key_;
   bool has_thread_key_;

@@ -23,6 +23,10 @@ struct Request {
   Stream stream = ALLOCATOR_STREAM_DEFAULT;
   bool zeroed = false;
   Effort effort = Effort::reuse;
+  /// Which set of regions to take from: each stream has its own.
+  size_t pool = 0;
+  /// Whether no work is pending on any idle page, so that a device's may be moved or released.
+  bool is_device_idle = false;
 
   Refusal refusal = Refusal::none;
   /// Addresses around the block that are known to hold zeros.

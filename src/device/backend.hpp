@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "base/size.hpp"
 #include "device/device.hpp"
@@ -14,7 +15,16 @@ constexpr size_t kHugePage = 2 * MiB;
 
 using Stream = allocator_stream;
 
-/// A point in a stream's work. Null is one that has already passed.
+using Direction = allocator_direction;
+
+/// Where a stream is to wait: the calling thread instead.
+inline const Stream kHost = ALLOCATOR_STREAM_UNKNOWN;
+
+/// Names a stream for good. Handles cannot: they are reused, and one differs by thread.
+using StreamId = uint64_t;
+constexpr StreamId kDefaultStreamId = 0;
+
+/// A point in a stream's work.
 using Event = void*;
 
 /// What is left after a call that replaces a mapping.
@@ -24,15 +34,26 @@ enum class Remap {
   lost,     ///< the target addresses may be someone else's now; never touch them again
 };
 
+enum class Placement {
+  host_pages,     ///< pages come and go cheaply, at any time
+  device_pages,   ///< huge pages, which are slow to map, and can go only when no work is pending
+  whole_regions,  ///< reserve() allocates, and there are no pages
+};
+
 struct Capabilities {
-  /// The least that can be mapped and unmapped: a power of two from 64 KiB to kHugePage.
+  Placement placement = Placement::host_pages;
+  /// Whether work on a block may still be pending when it is freed.
+  bool asynchronous = false;
+  bool host_access = true;
+  /// Every block and region has at least this.
+  size_t alignment = ALLOCATOR_MIN_ALIGNMENT;
+  /// The least that can be mapped, or allocated: a power of two up to kHugePage.
   size_t fine_page = 64 * KiB;
   bool huge_pages = false;
   /// How many pages the process may have away from the addresses that they were mapped at.
   /// Zero where pages must not move, as in pinned memory.
   size_t max_displaced_pages = 0;
-  /// Whether spare addresses cost something: under `ulimit -v`, and for memory without virtual
-  /// mapping, where reserve() allocates. Reservations are then sized to the request.
+  /// Whether spare addresses cost something, as under `ulimit -v`.
   bool scarce_addresses = false;
   /// Beyond this, idle memory is released at once, since others may need its addresses.
   size_t most_idle_bytes = SIZE_MAX;
@@ -44,8 +65,9 @@ struct Capabilities {
 
 /// All that differs between kinds of memory. Addresses and pages are separate: a stretch of
 /// addresses is reserved, then opened from its start as far as it is needed, and pages are mapped
-/// and unmapped within the open part. An arena calls the address and page functions under its own
-/// lock, and the others from any thread.
+/// and unmapped within the open part. An arena calls the address, page and event functions under its
+/// own lock, and the others from any thread. The defaults describe whole regions on which no work is
+/// ever pending.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -53,44 +75,54 @@ class Backend {
   virtual Capabilities capabilities() const noexcept = 0;
   virtual size_t memory_bytes() const = 0;
 
+  /// Why the system last refused addresses or pages, if it said.
+  virtual std::string last_refusal() const { return ""; }
+
   // Addresses
 
-  /// Returns a multiple of kHugePage, or zero.
+  /// Zero if the system refuses. Where there are pages, a multiple of kHugePage.
   virtual uintptr_t reserve(size_t size) noexcept = 0;
   /// Ends a whole reservation, and with it the pages that are still mapped there.
   virtual void unreserve(Interval addresses) noexcept = 0;
-  virtual bool open(Interval addresses) noexcept = 0;
-  virtual void advise(Interval addresses, bool huge_pages) noexcept = 0;
+  virtual bool open(Interval) noexcept { return true; }
+  virtual void advise(Interval, bool /*huge_pages*/) noexcept {}
 
   // Pages
 
   /// Both leave the pages as they were if they fail.
-  virtual bool map(Interval addresses) noexcept = 0;
-  virtual bool unmap(Interval addresses) noexcept = 0;
+  virtual bool map(Interval) noexcept { return true; }
+  virtual bool unmap(Interval) noexcept { return false; }
   /// Moves one huge page with its bytes, replacing any page at `to`, and leaves `from` unmapped.
   /// Unless that is done, `from` is untouched.
-  virtual Remap move(uintptr_t from, uintptr_t to) noexcept = 0;
+  virtual Remap move(uintptr_t /*from*/, uintptr_t /*to*/) noexcept { return Remap::refused; }
   /// Makes the system forget that pages were once moved to these unmapped addresses.
-  virtual Remap renew(Interval addresses) noexcept = 0;
+  virtual Remap renew(Interval) noexcept { return Remap::done; }
 
-  // Bytes, in the order of a stream
+  // Bytes: in the order of a stream, or at once where the host has access
 
   virtual void copy(uintptr_t to, uintptr_t from, size_t size, Stream stream) = 0;
   virtual void zero(Interval addresses, Stream stream) = 0;
+  /// Always by the device, and either side may be host memory that it can reach.
+  virtual void transfer(uintptr_t to, uintptr_t from, size_t size, Direction, Stream stream) { copy(to, from, size, stream); }
 
-  // Events. The defaults describe memory on which no work is ever pending.
+  // Streams and events
 
-  /// Names a stream for good. Handles cannot: they are reused, and one differs by thread.
-  virtual uint64_t identify(Stream) { return 0; }
+  virtual StreamId identify(Stream) { return kDefaultStreamId; }
+  /// Throws if the stream is another device's.
+  virtual void check_stream(Stream) {}
+  virtual bool is_capturing(Stream) { return false; }
+  /// Both give null where there are no such events. The second is over all streams.
   virtual Event record(Stream) { return nullptr; }
+  virtual Event record_all() { return nullptr; }
   virtual bool has_passed(Event) { return true; }
-  /// Holds the stream's later work until the event, without blocking the host.
+  /// Holds the stream's later work until the event. Only for kHost does that block.
   virtual void make_wait(Stream, Event) {}
-  virtual void synchronize(Event) {}
   virtual void discard(Event) noexcept {}
+  /// Waits for one stream, or with ALLOCATOR_STREAM_UNKNOWN for all.
+  virtual void synchronize(Stream) {}
 };
 
 /// Throws an Error with the reason if `device` cannot be served.
-std::unique_ptr<Backend> open_backend(Device device);
+std::unique_ptr<Backend> open_backend(Device device, int64_t virtual_memory = ALLOCATOR_SWITCH_DEFAULT);
 
 }  // namespace allocator::core

@@ -1,7 +1,9 @@
 #include "device/device.hpp"
 
+#include <atomic>
 #include <charconv>
 #include <iterator>
+#include <mutex>
 
 #include "base/error.hpp"
 
@@ -21,6 +23,18 @@ struct KindFacts {
 constexpr KindFacts kKinds[] = {
     {"cpu", 1}, {"cuda", 2}, {"cuda_pinned", 3}, {"rocm", 10}, {"rocm_pinned", 11},
 };
+
+/// A kind that someone has registered. Entries are only ever added, so readers need no lock.
+struct Registered {
+  char name[33];
+  KindFacts facts;
+  allocator_backend table;
+};
+
+constexpr size_t kFirstRegistered = 256;
+constexpr int32_t kDlpackExtension = 12;
+Registered registered[64];
+std::atomic<size_t> registered_count{0};
 
 struct Spelling {
   std::string_view folded;
@@ -92,10 +106,22 @@ int parse_index(std::string_view digits, std::string_view name) {
 
 const KindFacts& facts_of(Device device) {
   const size_t kind = device >> 16;
+  if (kind - kFirstRegistered < registered_count) return registered[kind - kFirstRegistered].facts;
   if (kind >= std::size(kKinds) || (kind == ALLOCATOR_KIND_CPU && device != ALLOCATOR_CPU)) {
     reject(std::to_string(device) + " is not a device; make one with allocator_device_parse()");
   }
   return kKinds[kind];
+}
+
+std::optional<Kind> find_kind(std::string_view name) {
+  const std::string folded = fold(name);
+  for (const auto& [spelling, kind] : kSpellings) {
+    if (folded == spelling) return kind;
+  }
+  for (size_t i = 0; i < registered_count; ++i) {
+    if (folded == fold(registered[i].name)) return static_cast<Kind>(kFirstRegistered + i);
+  }
+  return std::nullopt;
 }
 
 const Provider& find_provider(std::string_view name) {
@@ -113,9 +139,8 @@ const Provider& find_provider(std::string_view name) {
 
 Device parse_device(std::string_view name) {
   const size_t colon = name.find(':');
-  const std::string folded = fold(name.substr(0, colon));
-  for (const auto& [spelling, kind] : kSpellings) {
-    if (folded != spelling) continue;
+  if (const std::optional<Kind> found = find_kind(name.substr(0, colon))) {
+    const Kind kind = *found;
     const int index = colon == name.npos ? 0 : parse_index(name.substr(colon + 1), name);
     if (kind == ALLOCATOR_KIND_CPU && index != 0) {
       reject("device " + quote(name) + ": there is only one cpu device");
@@ -145,6 +170,46 @@ Device device_for(std::string_view provider_name, int memory_type, int index) {
   reject("unknown memory type " + std::to_string(memory_type) +
          ": expected DEFAULT (0), CPU_OUTPUT (-1) or CPU_INPUT (-2)");
 }
+
+std::optional<Vendor> vendor_of(Device device) noexcept {
+  const Kind kind = ALLOCATOR_DEVICE_KIND(device & INT32_MAX);
+  if (kind == ALLOCATOR_KIND_CUDA || kind == ALLOCATOR_KIND_CUDA_PINNED) return Vendor::cuda;
+  if (kind == ALLOCATOR_KIND_ROCM || kind == ALLOCATOR_KIND_ROCM_PINNED) return Vendor::rocm;
+  return std::nullopt;
+}
+
+bool is_pinned(Device device) noexcept {
+  return device >> 16 == ALLOCATOR_KIND_CUDA_PINNED || device >> 16 == ALLOCATOR_KIND_ROCM_PINNED;
+}
+
+Device pinned_beside(Device device) {
+  if (!vendor_of(device)) reject(device_name(device) + " is not on a GPU, and has no pinned memory");
+  const Kind kind = vendor_of(device) == Vendor::cuda ? ALLOCATOR_KIND_CUDA_PINNED : ALLOCATOR_KIND_ROCM_PINNED;
+  return ALLOCATOR_DEVICE(kind, ALLOCATOR_DEVICE_INDEX(device));
+}
+
+Kind register_backend(std::string_view name, const allocator_backend& table) {
+  static std::mutex mutex;
+  const std::lock_guard<std::mutex> guard(mutex);
+  if (name.empty() || name.size() >= sizeof(Registered::name) ||
+      name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_") != name.npos) {
+    reject(quote(name) + " is not 1 to 32 lower-case letters, digits and underscores");
+  }
+  if (find_kind(name)) reject("there is a kind of device named " + quote(name) + " already");
+  if (registered_count == std::size(registered)) reject("no more kinds of device can be registered");
+  const int events = !!table.record_event + !!table.query_event + !!table.wait_event + !!table.destroy_event;
+  if (!table.allocate || !table.free) reject("a backend needs allocate and free");
+  if (events != 0 && (events != 4 || !table.synchronize)) reject("a backend with events needs all four functions, and synchronize");
+  if ((table.alignment & (table.alignment - 1)) != 0 || table.alignment > ALLOCATOR_MAX_ALIGNMENT) {
+    reject("a backend's alignment must be a power of two up to 2 MiB");
+  }
+  Registered& entry = registered[registered_count];
+  entry.facts = {{entry.name, name.copy(entry.name, name.size())}, kDlpackExtension};
+  entry.table = table;
+  return static_cast<Kind>(kFirstRegistered + registered_count++);
+}
+
+const allocator_backend& registered_backend(Device device) { return registered[(device >> 16) - kFirstRegistered].table; }
 
 int32_t dlpack_type(Device device) { return facts_of(device).dlpack_type; }
 

@@ -44,6 +44,27 @@ ALLOCATOR_API size_t allocator_private_unclaimed_numpy_refusals(void);
 /* Probes the libc10 that is loaded from `path`, and becomes its CPU allocator. */
 ALLOCATOR_API allocator_status allocator_private_attach_torch(const char* path);
 
+/* PyTorch's pluggable allocator. These throw C++ exceptions, as it expects. */
+ALLOCATOR_API void allocator_private_set_torch_gpu_kind(allocator_device_kind kind);
+ALLOCATOR_API void* allocator_private_torch_allocate(size_t size, int index, allocator_stream stream);
+ALLOCATOR_API void allocator_private_torch_free(void* block, size_t size, int index, allocator_stream stream);
+ALLOCATOR_API void allocator_private_torch_record_stream(void* block, allocator_stream stream);
+ALLOCATOR_API void allocator_private_torch_empty_cache(void);
+
+typedef struct allocator_private_entry_points {
+  void* (*allocate)(size_t size);
+  void (*free)(void* block);
+  void (*empty_cache)(void);
+} allocator_private_entry_points;
+
+ALLOCATOR_API allocator_status allocator_private_onnxruntime_entry_points(allocator_device device, allocator_private_entry_points* points);
+
+/* As allocator_allocate(), counted for `client`. */
+ALLOCATOR_API allocator_status allocator_private_allocate_for(uint32_t client, allocator_arena* arena, size_t size, allocator_stream stream, void** block);
+
+/* Has new arenas of the vendor of `gpu` load the library at `path`; if that is empty, the system's. */
+ALLOCATOR_API allocator_status allocator_private_use_driver(allocator_device gpu, const char* path);
+
 /* As src/trace/recorder.hpp has it. The caller keeps `arena` until it stops the recording, which
  * returns the errno that cut it short, or 0. */
 ALLOCATOR_API allocator_status
