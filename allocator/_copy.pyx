@@ -20,7 +20,6 @@ cdef class Side:
     cdef size_t nbytes
 
     def __cinit__(self, given, str role):
-        self.view.obj = NULL
         if not isinstance(given, Buffer) and protocol.PyObject_CheckBuffer(given):
             protocol.PyObject_GetBuffer(given, &self.view, protocol.PyBUF_STRIDES)
             self.memory.data, self.memory.readonly = <char*>self.view.buf, self.view.readonly
