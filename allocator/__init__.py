@@ -2,11 +2,11 @@
 
 try:
     from allocator._arena import Arena, default_arena, library_version
-except ModuleNotFoundError as error:
+except ModuleNotFoundError:
     raise ImportError(
         f"{__path__[0]} holds allocator's sources, which are not built: start Python from another "
         "folder, or install with `pip install --editable .`"
-    ) from error
+    ) from None
 
 from allocator import hooks
 from allocator._buffer import Buffer, from_dlpack

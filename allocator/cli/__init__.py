@@ -42,7 +42,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     try:
         status: int = _COMMANDS[arguments.command].execute(arguments)
-    except (ValueError, OSError, ModuleNotFoundError, allocator.DeviceUnavailableError) as error:
+    except (
+        ValueError,
+        OSError,
+        MemoryError,
+        ModuleNotFoundError,
+        allocator.DeviceUnavailableError,
+    ) as error:
         print(
             prefix,
             f"{error.filename}: {error.strerror}"

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from allocator._files import writable
@@ -42,6 +43,11 @@ def execute(arguments: argparse.Namespace) -> int:
         from allocator.planning._drawing import format_of
 
         format_of(writable(arguments.plot))
+        if writable(arguments.plot) in (
+            Path(arguments.file).resolve(),
+            arguments.output and writable(arguments.output),
+        ):
+            raise ValueError(f"the picture would replace {arguments.plot}; name another file")
     lifetimes = planning.read_csv(arguments.file)
     with _watching() as watcher:
         plan = planning.solve(
@@ -109,7 +115,7 @@ def _figures(plan: "Plan") -> dict[str, Any]:
 def _summary(plan: "Plan") -> str:
     quality = "optimal" if plan.optimal else _gap(plan.size, plan.lower_bound)
     size = f"{plan.size:,} bytes ({format_size(plan.size)})"
-    lines = [f"{len(plan.offsets):,} buffers in {size}: {quality}"]
+    lines = [f"{len(plan.offsets):,} buffer{'s' * (len(plan.offsets) != 1)} in {size}: {quality}"]
     if plan.fits:
         lines.append(f"It fits in {plan.capacity:,} bytes.")
     elif overflow := plan.overflow:

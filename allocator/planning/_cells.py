@@ -1,6 +1,7 @@
 """Reads single cells. A ValueError's message goes after the column's name and the cell."""
 
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -18,6 +19,11 @@ class Notation(NamedTuple):
     has_three_decimals: bool
 
 
+def shows_three_decimals(cells: Iterable[str]) -> bool:
+    """Whether any is a number such as `1024.000`, whose point cannot group thousands."""
+    return any(re.fullmatch(r"\s*(0|\d{4,20})\.000\s*", cell) for cell in cells)
+
+
 def read_integer(cell: str, notation: Notation, *, units: bool) -> int:
     text = cell.strip().replace("\N{MINUS SIGN}", "-")
     if not text:
@@ -32,10 +38,7 @@ def read_integer(cell: str, notation: Notation, *, units: bool) -> int:
     elif re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,3})?", text):
         number = _read_decimal(text, units)
     elif units and text[-1].isalpha() and text[0].isdigit():
-        try:
-            number = parse_size(text, int)
-        except ValueError:
-            raise ValueError("is not a number, or a size such as 4KiB") from None
+        number = _read_size(text)
     else:
         raise ValueError("is not a number")
     if not -(2**63) <= number < 2**63:
@@ -63,12 +66,23 @@ def _without_grouping(text: str, notation: Notation) -> str:
     raise ValueError(f"is ambiguous: it is a fraction, or {plain}; write it with no separator")
 
 
+def _read_size(text: str) -> int:
+    unit = text.lstrip("0123456789.")
+    try:
+        return _read_decimal(
+            str(Decimal(text.removesuffix(unit)) * parse_size(f"1{unit}", int)), True
+        )
+    except (ArithmeticError, ValueError):
+        raise ValueError("is not a whole number of bytes, or a size such as 4KiB") from None
+
+
 def _read_decimal(text: str, units: bool) -> int:
     number = Decimal(text.replace(",", "."))
     if number != int(number):
         raise ValueError("is a fraction of a byte" if units else "is not a whole number")
     # This is how spreadsheets write a number that is too wide for them.
-    if "E+" in text and number >= 10**11 and int(number.as_tuple().exponent) > 0:
+    _, digits, exponent = number.as_tuple()
+    if "E+" in text and len(digits) > 2 and int(exponent) > 0:
         raise ValueError("may have been rounded by a spreadsheet; write all its digits")
     return int(number)
 

@@ -18,7 +18,7 @@ from allocator._files import AnyPath, replacing
 from allocator.planning import _cells
 from allocator.planning._columns import Integers, to_integers
 from allocator.planning._lifetimes import RESERVED_NAMES, Lifetimes, Origin
-from allocator.planning._table import Table, fold, meaning_of
+from allocator.planning._table import Table, fold, is_comment, meaning_of
 
 T = TypeVar("T")
 
@@ -47,6 +47,9 @@ def read_plan(path: AnyPath) -> tuple[Lifetimes, Integers]:
 
 def write_csv(path: AnyPath, lifetimes: Lifetimes, offsets: npt.ArrayLike | None = None) -> None:
     """Writes a problem or, with `offsets`, a plan. The old file stays until the new is whole."""
+    for name in lifetimes.ids:
+        if not name or name != name.strip() or "\r" in name or is_comment(name):
+            raise ValueError(f"the id {name!r:.80} would not be read back from a CSV file")
     columns: dict[str, Iterable[object]] = {"id": lifetimes.ids}
     for name in _BLANKS:
         if _BLANKS[name] is None or name in lifetimes._constraints:
@@ -82,13 +85,15 @@ class _Reader:
     def __init__(self, path: AnyPath) -> None:
         self.table = Table(path)
         self.lines = array.array("q")
+        self._notation = _cells.Notation(self.table.delimiter == ",", has_three_decimals=False)
         names = self._name_columns()
         self.closed = "end" in map(fold, self.table.header)
         self.numbers = {name: array.array("q") for name in names if name in (*_BLANKS, "offset")}
         self.texts: dict[str, list[str]] = {name: [] for name in names if name not in self.numbers}
         for lines, columns in self.table.chunks():
             self.lines.extend(lines)
-            for name, cells in zip(names, columns, strict=True):
+            self._chunk = dict(zip(names, columns, strict=True))
+            for name, cells in self._chunk.items():
                 if name in self.numbers:
                     self.numbers[name] += self._read_numbers(name, cells, lines)
                 elif name == "id":
@@ -110,8 +115,8 @@ class _Reader:
         if ids is not None and "" in ids:
             raise self.table.fail(self.lines[ids.index("")], "id is missing")
         if ids and fold(ids[-1]) in _TOTALS and len(ids) > 2:
-            *sizes, last = self.numbers["size"]
-            if last == sum(sizes):
+            columns = (self.numbers[name] for name in ("lower", "upper", "size"))
+            if all(2 * column[-1] == sum(column) for column in columns):
                 raise self.table.fail(self.lines[-1], "this is a total, not a buffer; delete it")
         extras = {
             name: cells
@@ -123,7 +128,7 @@ class _Reader:
             ids=ids,
             fixed=fixed,
             gaps=self._read_filled("gaps", functools.partial(_cells.read_gaps, closed=self.closed)),
-            alias=self._read_filled("alias", str),
+            alias=self._read_aliases(ids),
             columns=extras,
             _origin=Origin(self.table.file, self.lines),
         )
@@ -186,6 +191,9 @@ class _Reader:
             return array.array("q", plain)
         except (ValueError, OverflowError):
             pass
+        numeric = (cell for column in self.numbers for cell in self._chunk[column])
+        if not self._notation.has_three_decimals and _cells.shows_three_decimals(numeric):
+            self._notation = self._notation._replace(has_three_decimals=True)
         units = name not in ("lower", "upper")
 
         def read(cell: str) -> int:
@@ -195,6 +203,13 @@ class _Reader:
 
         pairs = zip(cells, lines, strict=True)
         return array.array("q", (self._read_cell(name, *pair, read) for pair in pairs))
+
+    def _read_aliases(self, ids: list[str] | None) -> dict[int, str] | None:
+        """A data frame writes the id 7 as `7.0` in a column that has blanks."""
+        known = set(ids or ()) if "alias" in self.texts else set()
+        return self._read_filled(
+            "alias", lambda name: name if name in known else name.removesuffix(".0")
+        )
 
     def _read_filled(self, name: str, read: Callable[[str], T]) -> dict[int, T] | None:
         """By row, for the cells that are not blank."""
@@ -209,10 +224,3 @@ class _Reader:
         except ValueError as error:
             shown = f" ({cell.strip()!r:.60})" if cell.strip() else ""
             raise self.table.fail(line, f"{name}{shown} {error}") from None
-
-    @functools.cached_property
-    def _notation(self) -> _cells.Notation:
-        return _cells.Notation(
-            comma_groups_thousands=self.table.delimiter == ",",
-            has_three_decimals=self.table.has(rb"(?<![\d.])(0|\d{4,20})\.000(?![\d.])"),
-        )

@@ -21,8 +21,8 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
     from matplotlib.ticker import FuncFormatter, MaxNLocator, MultipleLocator
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError("pictures need matplotlib: install the 'plot' extra") from error
+except ModuleNotFoundError:
+    raise ModuleNotFoundError("pictures need matplotlib: install the 'plot' extra") from None
 
 _PALETTE = "#4e79a7", "#f28e2b", "#59a14f", "#b07aa1", "#76b7b2", "#edc948", "#ff9da7", "#9c755f"
 _INK, _ALARM = "#1d2430", "#d62728"

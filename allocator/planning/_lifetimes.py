@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from allocator.planning import _native
 from allocator.planning._columns import Integers, frozen, to_integer, to_integers
+from allocator.planning._table import meaning_of
 
 _DEFAULTS = {"alignment": 1, "fixed": -1, "alias": -1, "alias_offset": 0}
 RESERVED_NAMES = ("id", "lower", "upper", "size", "offset", "gaps", *_DEFAULTS)
@@ -137,7 +138,7 @@ class Lifetimes:
 
     def _check_names(self) -> None:
         for name, cells in self._columns.items():
-            if name.strip().lower() in RESERVED_NAMES:
+            if meaning_of(name) in RESERVED_NAMES:
                 raise ValueError(f"{name!r} cannot be the name of an extra column")
             self._check_lengths(**{name: cells})
         if self._ids is not None and len(set(self._ids)) < len(self):
@@ -222,3 +223,9 @@ class Lifetimes:
             yield
         except (TypeError, ValueError) as error:
             raise type(error)(self._explain(str(error))) from None
+
+
+def require_lifetimes(lifetimes: object) -> None:
+    if not isinstance(lifetimes, Lifetimes):
+        kind = type(lifetimes).__name__
+        raise TypeError(f"expected Lifetimes, such as read_csv() gives, not {kind}")

@@ -11,6 +11,7 @@ from allocator._buffer import Buffer
 from allocator._files import AnyPath
 from allocator._sizes import format_size
 from allocator.planning._columns import Integers
+from allocator.planning._held import held_periods
 from allocator.planning._lifetimes import Lifetimes
 
 _LEAST_ALIGNMENT, _MOST_ALIGNMENT = 64, 2 << 20
@@ -57,11 +58,14 @@ class Plan:
         if self.capacity is None or self.fits:
             return None
         lifetimes, ends = self.lifetimes, self.offsets + self.lifetimes.size
-        over = ends > self.capacity
-        live = over & (lifetimes.lower <= self.peak_time) & (self.peak_time < lifetimes.upper)
-        rows = np.flatnonzero(live if live.any() else over)  # a source can outlast its own life
+        held, over = held_periods(lifetimes), ends > self.capacity
+        now = held.rows[(held.lower <= self.peak_time) & (self.peak_time < held.upper)]
+        rows, instant = np.sort(now[over[now]]), self.peak_time
+        if not len(rows):  # only an empty buffer is past the capacity
+            rows = np.array([ends.argmax()])
+            instant = int(lifetimes.lower[rows[0]])
         rows = rows[np.argsort(-ends[rows], kind="stable")]
-        return Overflow(self.peak_time, tuple(lifetimes.ids[row] for row in rows))
+        return Overflow(instant, tuple(lifetimes.ids[row] for row in rows))
 
     def allocate(self, arena: Arena | None = None) -> list[Buffer]:
         """Takes one slab from `arena`, or from the default one, and gives each buffer's view of it.

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from allocator._sizes import Size, parse_size
 from allocator.planning import _native
 from allocator.planning._columns import frozen, to_integers
-from allocator.planning._lifetimes import Lifetimes
+from allocator.planning._lifetimes import Lifetimes, require_lifetimes
 from allocator.planning._plan import Plan
 
 METHODS = ("portfolio", "greedy")
@@ -33,7 +33,7 @@ def solve(
     largest first, each at the lowest free offset. `progress(size, lower_bound)` is called some
     fifty times a second, with None until there is a plan, and may return True to settle for it.
     """
-    _require_lifetimes(lifetimes)
+    require_lifetimes(lifetimes)
     if method not in METHODS:
         raise ValueError(f"unknown method {method!r:.60}: expected {' or '.join(METHODS)}")
     for name, number in (("time limit", time_limit), ("effort", effort)):
@@ -57,16 +57,10 @@ def solve(
 
 def check(lifetimes: Lifetimes, offsets: npt.ArrayLike, capacity: Size | None = None) -> None:
     """Raises InvalidPlanError, naming the buffers at fault, unless every constraint is met."""
-    _require_lifetimes(lifetimes)
+    require_lifetimes(lifetimes)
     room = _to_capacity(capacity)
     with lifetimes._explaining():
         _native.check_plan(lifetimes, to_integers(offsets, "offsets"), room)
-
-
-def _require_lifetimes(lifetimes: object) -> None:
-    if not isinstance(lifetimes, Lifetimes):
-        kind = type(lifetimes).__name__
-        raise TypeError(f"expected Lifetimes, such as read_csv() gives, not {kind}")
 
 
 def _to_capacity(capacity: Size | None) -> int:

@@ -15,6 +15,8 @@ MOST_BYTES = 2 << 30
 _SEARCHED_LINES = 100
 #: So few that the rows die young, and the garbage collector has no reason to run.
 _CHUNK_ROWS = 128
+#: A last line of our own, which shows whether a quote was left open.
+_END = "# the end of the file"
 _REQUIRED = ("lower", "upper", "size")
 
 #: minimalloc's other names. `end` also means that intervals are closed.
@@ -30,6 +32,11 @@ def meaning_of(name: str) -> str:
     return _SYNONYMS.get(fold(name), fold(name))
 
 
+def is_comment(first_cell: str) -> bool:
+    """`#1` is an id."""
+    return first_cell.startswith(("# ", "##"))
+
+
 class Table:
     """The header and the rows under it. Errors name the file and the line."""
 
@@ -41,10 +48,6 @@ class Table:
 
     def fail(self, line: int, cause: str) -> ValueError:
         return ValueError(f"{self.file}, line {line}: {cause}")
-
-    def has(self, pattern: bytes) -> bool:
-        """Whether the file matches anywhere. For ASCII patterns."""
-        return re.search(pattern, self._data.replace(b"\0", b"")) is not None
 
     def chunks(self) -> Iterator[tuple[list[int], list[tuple[str, ...]]]]:
         """For some rows at a time, their lines and their cells by column."""
@@ -73,7 +76,9 @@ class Table:
     def _find_header(self) -> None:
         nearest = 0, 0, [""]
         filled = ((i, text) for i, text in enumerate(self._lines(), 1) if text.strip())
-        for line, text in itertools.islice(filled, _SEARCHED_LINES):
+        first_lines = itertools.islice(filled, _SEARCHED_LINES)
+        # A comment is the header only if nothing else is, as in the files that NumPy saves.
+        for line, text in sorted(first_lines, key=lambda entry: entry[1].startswith("#")):
             for delimiter in ",;\t|":
                 names = next(
                     csv.reader([text[:100_000]], delimiter=delimiter, skipinitialspace=True)
@@ -90,7 +95,7 @@ class Table:
         raise ValueError(f"{self.file} has no header with the columns id, lower, upper and size")
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        lines = itertools.islice(self._lines(), self.header_line, None)
+        lines = itertools.chain(itertools.islice(self._lines(), self.header_line, None), [_END])
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
         width, line = len(self.header), self.header_line + 1
         try:
@@ -98,7 +103,7 @@ class Table:
                 end = self.header_line + reader.line_num
                 if end > line:
                     self._check_quotes(row, line)
-                if len(row) == width and row[-1].strip():
+                if len(row) == width and row[-1].strip() and not row[0].startswith("#"):
                     yield line, row
                 elif not _is_filler(row):
                     if any(cell.strip() for cell in row[width:]):
@@ -113,6 +118,8 @@ class Table:
     def _check_quotes(self, row: list[str], line: int) -> None:
         """A cell may have several lines, but not ones that are rows which a quote has swallowed."""
         for cell in row:
+            if cell.endswith(_END):
+                raise self.fail(line, "a quote is left open")
             for text in cell.splitlines()[1:]:
                 if sum(part.strip().isdigit() for part in text.split(self.delimiter)) >= 3:
                     raise self.fail(line, "a quote is left open")
@@ -120,7 +127,7 @@ class Table:
 
 def _is_filler(row: list[str]) -> bool:
     cells = [cell for cell in map(str.strip, row) if cell]
-    return not cells or (cells[0].startswith("#") and not any(map(str.isdigit, cells)))
+    return not cells or (cells[0].startswith("#") and (len(cells) == 1 or is_comment(cells[0])))
 
 
 def _encoding_of(data: bytes) -> str:

@@ -34,7 +34,7 @@ meter { width: 6em; margin-left: .6em; }
 
 def write_page(lifetimes: Lifetimes, path: AnyPath, title: str) -> dict[str, Any]:
     writable(path)
-    held, plan = held_periods(lifetimes), solve(lifetimes)
+    plan, held = solve(lifetimes), held_periods(lifetimes)
     figures = _measure(held, plan)
     tiles = {
         "Live at the peak": format_size(figures["peak_live_bytes"]),
@@ -90,10 +90,9 @@ def _reserved_by_arena(lifetimes: Lifetimes) -> int | None:
     """None where this machine's arena cannot serve the sizes or alignments."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            outcome = replay(lifetimes)
-    except ValueError:
+            return replay(lifetimes).stats.peak_reserved_bytes
+    except (MemoryError, ValueError):
         return None
-    return outcome.stats.peak_reserved_bytes if outcome.fits else None
 
 
 def _size_or_dash(count: int | None) -> str:

@@ -34,12 +34,15 @@ def replay(
 ) -> Replay:
     """Allocates and frees every buffer in order, in a fresh arena, up to the first refusal.
 
-    The memory is never touched, so a trace may be larger than this machine.
+    The memory is never touched, so a trace may be larger than this machine; but if the system
+    itself refuses a buffer there is no answer, and OutOfMemoryError is raised.
     """
     import numpy as np
 
     from allocator.planning._held import family_lives
+    from allocator.planning._lifetimes import require_lifetimes
 
+    require_lifetimes(lifetimes)
     if (lifetimes.fixed >= 0).any() or len(lifetimes.gaps):
         message = "allocator: a replay ignores fixed offsets and gaps, since an arena has neither"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -58,6 +61,8 @@ def replay(
         try:
             live[i] = arena.allocate(sizes[i], alignments[i])
         except OutOfMemoryError as error:
+            if arena.device == Device("cpu") and "the system refused" in str(error):
+                raise OutOfMemoryError(f"this machine cannot replay it: {error}") from None
             return Replay(arena.stats(), int(rows[i]), str(error))
         except ValueError as error:
             raise ValueError(lifetimes._explain(f"buffer #{rows[i]}: {error}")) from None

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <tuple>
+#include <utility>
 
 #include "planning/random.hpp"
 
@@ -24,6 +25,18 @@ Bytes Instance::height_of(const Offsets& offsets) const {
   Bytes height = 0;
   for (Index i = 0; i < count(); ++i) height = std::max(height, offsets[i] + items_[i].size);
   return height;
+}
+
+std::optional<Instance> Instance::padded_plain() const {
+  const auto is_simple = [&](const Item& item) {
+    return item.alignment == grain_ && item.phase == 0 && !item.is_fixed() && !item.has_gaps();
+  };
+  if (plain_ || !std::all_of(items_.begin(), items_.end(), is_simple)) return std::nullopt;
+  Instance plain = *this;
+  for (Item& item : plain.items_) std::tie(item.size, item.alignment) = std::tuple(padded(item), 1);
+  plain.plain_ = true;
+  plain.step_ = std::exchange(plain.grain_, 1);
+  return plain;
 }
 
 void Instance::sort_items(const std::vector<Period>& periods) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "planning/budget.hpp"
@@ -114,6 +115,11 @@ class Instance {
     return sums;
   }
 
+  /// If only one common alignment keeps it from being plain: the same with every size padded, each
+  /// of whose plans is one of ours.
+  std::optional<Instance> padded_plain() const;
+
+  size_t run_count() const { return runs_.size(); }
   Bytes height_of(const Offsets& offsets) const;
 
  private:

@@ -19,6 +19,7 @@ Occupancy::Occupancy(const Instance& instance, Budget& budget)
   for (const Item& item : instance.items()) {
     log_lengths += floor_log2(item.hull.last - item.hull.first);
     if (item.is_fixed()) fixed.push_back(&item);
+    if (!item.is_fixed()) smallest_ = std::min(smallest_, item.size);
   }
   auto shift = static_cast<unsigned>(log_lengths / (instance.count() + 1) + 3);
   for (; levels_.empty() || instance.instants() >> levels_.back().shift != 0;
@@ -42,7 +43,14 @@ void Occupancy::add(const Item& item, Bytes offset) {
       const auto above = std::upper_bound(list.begin(), list.end(), offset,
                                           [](Bytes a, const Place& b) { return a < b.offset; });
       budget_.spend(100 + (list.end() - above));
-      list.insert(above, {offset, offset + item.size, run});
+      // Weights that all live alike become one place, where the holes between them are useless.
+      Place* below = above != list.begin() ? &above[-1] : nullptr;
+      if (below != nullptr && below->run.first == run.first && below->run.last == run.last &&
+          offset < below->top + smallest_) {
+        below->top = std::max(below->top, offset + item.size);
+      } else {
+        list.insert(above, {offset, offset + item.size, run});
+      }
     }
   }
 }

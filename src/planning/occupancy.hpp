@@ -38,6 +38,8 @@ class Occupancy {
 
   const Instance& instance_;
   Budget& budget_;
+  /// Of the items that are not fixed.
+  Bytes smallest_ = INT64_MAX;
   std::vector<Level> levels_;
   std::vector<Cursor> cursors_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "planning/bounds.hpp"
 #include "planning/repair.hpp"
 #include "planning/rota.hpp"
 #include "planning/search.hpp"
@@ -70,11 +71,16 @@ class Portfolio {
 
   /// The plain sweeps, and greedy by size, which we promise never to be worse than.
   void open() {
-    is_huge_and_sparse() ? place_greedily() : sweep();
+    // A sweep makes little use of gaps.
+    const Work runs_each = (instance_.run_count() + instance_.count() / 2) / instance_.count();
+    const Work greedy_cost = 2 * instance_.pairs() * runs_each;
+    const bool greedy_first =
+        is_huge_and_sparse() || (runs_each > 1 && greedy_cost <= 1'000'000'000);
+    greedy_first ? place_greedily() : sweep();
     budget_.enforce();
-    if (is_huge_and_sparse()) return;
-    for (unsigned i = 1; i < Repair::kPlainSweeps && !is_huge() && !is_done(); ++i) sweep();
-    if (!is_done() && 2 * instance_.pairs() <= std::min(budget_.limit(), kMostForGreedy))
+    for (unsigned i = !greedy_first; i < Repair::kPlainSweeps && !is_huge() && !is_done(); ++i)
+      sweep();
+    if (!greedy_first && !is_done() && greedy_cost <= std::min(budget_.limit(), kMostForGreedy))
       place_greedily();
   }
 
@@ -100,7 +106,20 @@ class Portfolio {
   }
 
   /// Even with a capacity: the tightest target prunes most, so it is often the quickest to reach.
-  void search_at_bound() { search(at_bound_, best_.lower_bound); }
+  void search_at_bound() {
+    if (!overlaps_) padded_ = instance_.padded_plain();
+    made(overlaps_, instance_, budget_);
+    if (padded_ && (tries_padded_ = !tries_padded_)) return search_padded();
+    search(at_bound_, best_.lower_bound);
+  }
+
+  /// Loses less than one alignment, and lets the search prune as it does on plain instances.
+  void search_padded() {
+    const Bytes load = find_bounds(*padded_).max_load;
+    Search& search = made(of_padded_, *padded_, *overlaps_, budget_, random_);
+    if (best_.size > load && search.run(load, turn_length()) == Answer::found)
+      offer(search.offsets());
+  }
 
   void search_above_bound() {
     if (capacity_ > best_.lower_bound && (at_capacity_ = !at_capacity_)) {
@@ -135,7 +154,9 @@ class Portfolio {
   std::optional<Repair> repair_;
   std::optional<Windows> windows_;
   std::optional<Overlaps> overlaps_;
-  std::optional<Search> at_bound_, for_capacity_, below_best_;
+  std::optional<Instance> padded_;
+  bool tries_padded_ = false;
+  std::optional<Search> of_padded_, at_bound_, for_capacity_, below_best_;
   bool at_capacity_ = false;
   /// How many times the way from the best size to the goal is halved, to give a target.
   unsigned modesty_ = 1;

@@ -91,6 +91,10 @@ void Problem::read_gaps() {
     }
     previous = &gap;
   }
+  const auto keeps_all = [&](const allocator_gap& gap) {
+    return gap.kept_to != 0 && gap.kept_to - gap.kept_from == size(gap.buffer);
+  };
+  gaps_.erase(std::remove_if(gaps_.begin(), gaps_.end(), keeps_all), gaps_.end());
 }
 
 void Problem::find_roots() {

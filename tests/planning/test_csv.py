@@ -46,6 +46,8 @@ def test_encodings_line_ends_and_delimiters(read, encoding, newline, delimiter):
         + PLAIN.replace("\nrelu", "\n\n,,,\n# a note\nrelu")
         + " \n",
         PLAIN.replace("\n", ",,\n"),
+        "# columns: id, lower, upper, size\n" + PLAIN + "# old,0,2,8\n# a, b, c, d",
+        "# " + PLAIN,
         "buffer,start,end,size\nconv 1,0,2,1024\nrelu é,2,4,2048000\n",
         PLAIN.replace("1024", "1024.0").replace("2048000", "2.048e6").replace(",3,", ",+3,"),
         PLAIN.replace("1024", '"1,024"').replace("2048000", "2 048 000"),
@@ -56,6 +58,16 @@ def test_encodings_line_ends_and_delimiters(read, encoding, newline, delimiter):
 )
 def test_other_ways_to_write_the_same_table(read, text):
     assert contents(read(text)) == contents(read(PLAIN))
+
+
+def test_an_id_may_begin_with_a_hash(read):
+    assert read("id,lower,upper,size,note\n#1,0.0,2.0,8.0,\n").ids == ("#1",)
+
+
+@pytest.mark.parametrize("name", ["", "a ", "a\rb", "# a"])
+def test_an_id_that_could_not_be_read_back_is_not_written(tmp_path, name):
+    with pytest.raises(ValueError, match="would not be read back"):
+        planning.write_csv(tmp_path / "t.csv", planning.Lifetimes([0], [1], [8], [name]))
 
 
 def test_minimallocs_columns(read):
@@ -97,6 +109,10 @@ def test_extra_columns_are_kept(read, tmp_path):
         ("", "a,0,1,10.5", r"line 2: size \('10.5'\) is a fraction of a byte"),
         ("", "a,0,1,2.000", "line 2: size .* is ambiguous"),
         ("", "a,0,1,1.23457E+11", "line 2: size .* rounded by a spreadsheet"),
+        ("", "a,0,1,1.05E+06", "line 2: size .* rounded by a spreadsheet"),
+        ("", "a,0,1,0.1KiB", "line 2: size .* not a whole number of bytes"),
+        (",time", "a,0,1,4.000,0.000", "line 2: size .* is ambiguous"),
+        (",note", 'a,0,1,8,"x\nb,0,2.0,4KiB,y', "line 2: a quote is left open"),
         ("", "a,0,1,1e999", "line 2: size .* 64 bits"),
         ("", "a,0,soon,8", r"line 2: upper \('soon'\) is not a number"),
         ("", f"a,0,1,{2**62}\nb,0,1,{2**62}", r"line 3: .* reaches 2\^63"),

@@ -34,6 +34,14 @@ def test_a_perfect_packing_is_found_where_greedy_wastes_space(seed):
     assert solved(lifetimes, method="greedy").size > 1.05 * 10**6
 
 
+def test_a_common_alignment_costs_no_more_than_its_padding():
+    pieces = cut_rectangle(200, 1)
+    lifetimes = Lifetimes(
+        pieces.lower, pieces.upper, 64 * pieces.size - pieces.size % 64, alignment=64
+    )
+    assert solved(lifetimes, effort=0.3).size <= 64 * 10**6
+
+
 def test_a_real_trace_is_planned_at_its_max_load():
     plan = solved(planning.read_csv(ROOT / "bench/traces/distilbert-train.csv"))
     assert plan.size == plan.max_load
@@ -95,6 +103,11 @@ def test_too_much_load_is_proved_impossible_and_named():
     plan = solved(lifetimes, capacity=110)
     assert (plan.fits, plan.size, plan.optimal, plan.overflow.instant) == (False, 120, True, 5)
     assert plan.overflow.buffers == ("abc"[plan.offsets[:3].argmax()],)
+
+
+def test_an_overflow_names_only_what_is_held_then():
+    lifetimes = Lifetimes([0, 2, 2], [9, 4, 4], [8, 8, 8], fixed={0: 100, 1: 0}, gaps={0: [(1, 5)]})
+    assert solved(lifetimes, capacity=10).overflow == (2, ("2",))
 
 
 def test_not_found_in_time_is_not_called_impossible():

@@ -185,3 +185,8 @@ def test_a_replay_holds_a_source_for_its_alias_and_says_what_it_ignores():
     with pytest.warns(RuntimeWarning, match="ignores fixed offsets"):
         outcomes = [tracing.replay(lifetimes, limit * MiB) for limit in (16, 15)]
     assert [(outcome.fits, outcome.refused) for outcome in outcomes] == [(True, None), (False, 2)]
+
+
+def test_a_refusal_by_the_system_is_no_verdict_on_the_limit():
+    with pytest.raises(MemoryError, match="this machine cannot replay it"):
+        tracing.replay(planning.Lifetimes([0], [1], [2**50]), 2**51)
