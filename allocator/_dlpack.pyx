@@ -84,11 +84,12 @@ cdef object to_capsule(const Memory& memory, layout, bint versioned, bint copied
         export.owner = memory.owner
         export.dimensions = layout.shape + layout.strides
         tensor = Tensor(
-            data=memory.data if layout.nbytes or is_on_host(memory.device) else NULL,
-            device_type=0, device_id=0, ndim=len(layout.shape),
+            data=memory.data, device_type=0, device_id=0, ndim=len(layout.shape),
             code=layout.element.code, bits=8 * layout.element.size, lanes=1,
             shape=export.dimensions.data(),
             strides=export.dimensions.data() + export.dimensions.size() // 2, byte_offset=0)
+        if layout.nbytes == 0 and not is_on_host(memory.device):
+            tensor.data = NULL
         check(capi.allocator_device_to_dlpack(
             memory.device, &tensor.device_type, &tensor.device_id))
         if not versioned:

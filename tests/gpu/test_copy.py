@@ -1,0 +1,147 @@
+import numpy as np
+import pytest
+import torch
+from support import MiB
+
+import allocator
+from allocator import Arena, Device, copy, testing
+
+DATA = np.random.default_rng(0).integers(0, 256, 3 * MiB + 1, "u1")
+
+
+def test_an_upload_has_finished_with_its_pageable_source_and_precedes_other_readers(gpu):
+    """As in microsoft/onnxruntime#9841."""
+    upload, reader = gpu.stream(), gpu.stream()
+    buffer, source = Arena(gpu.vendor).allocate(MiB), np.full(MiB, 7, "u1")
+    upload.stall()
+    copy(buffer, source, upload)
+    source[:] = 9
+    upload.destroy()
+    copy(result := bytearray(MiB), buffer, reader)
+    assert set(result) == {7}
+
+
+@pytest.mark.parametrize("limit", [4 * MiB, 256 * 1024])
+def test_staging_is_bounded(lazy_gpu, limit):
+    """As in cupy/cupy#6360."""
+    allocator.staging_arena(lazy_gpu.vendor).limit = limit
+    data, buffer = np.resize(DATA, 64 * MiB), Arena(lazy_gpu.vendor).allocate("64MiB")
+    copy(buffer, data)
+    copy(back := np.empty_like(data), buffer)
+    assert np.array_equal(back, data)
+    assert 0 < lazy_gpu.peak_pinned_bytes <= limit
+
+
+def test_a_copy_follows_each_buffers_own_stream(gpu):
+    a, b, c = gpu.stream(), gpu.stream(), gpu.stream()
+    arena = Arena(gpu.vendor)
+    source, target = arena.allocate(MiB, stream=a), arena.allocate(MiB, stream=b)
+    gpu.fill(source, 1, a)
+    gpu.fill(target, 2, b)
+    copy(target, source, c)
+    gpu.expect(target, 1, c)
+
+
+@pytest.mark.parametrize("way", ["synchronize", "asarray", "dlpack", "copy"])
+def test_a_download_to_pinned_memory_is_queued_until_the_host_asks(gpu, way):
+    stream = gpu.stream()
+    source = Arena(gpu.vendor).allocate(100, stream=stream)
+    pinned = Arena(f"{gpu.vendor}_pinned").allocate(100, zeroed=True)
+    stream.stall()
+    gpu.fill(source, 5, stream)
+    copy(pinned, source, stream)
+    assert set(gpu.peek(source)) != {5}
+    ways = {"asarray": np.asarray, "dlpack": np.from_dlpack, "copy": lambda x: copy(bytearray(100), x)}
+    ways.get(way, allocator.Buffer.synchronize)(pinned)
+    assert set(gpu.host_read(pinned)) == {5}
+
+
+def test_copies_between_gpus_and_vendors():
+    names = "cuda:0", "cuda:1", "cuda_pinned:0", "rocm:1", "rocm_pinned:0", "rocm:0", "cuda:1"
+    with testing.simulate("cuda", devices=2) as nvidia, testing.simulate("rocm", devices=2) as amd:
+        last = DATA
+        for name in names:
+            copy(buffer := Arena(name).allocate(DATA.nbytes), last)
+            last = buffer
+        copy(tensor := torch.empty(DATA.nbytes, dtype=torch.uint8), last)
+        assert np.array_equal(tensor, DATA)
+        assert nvidia.hazards == amd.hazards == []
+
+
+@pytest.mark.parametrize(
+    ("destination", "cause"),
+    [
+        (bytes(8), "read-only"),
+        (bytearray(9), "has 9 bytes, but the source 8"),
+        (np.empty(16, "u1")[::2], "contiguous"),
+        (np.empty(1, object), "Python objects"),
+        ([0] * 8, "does not support DLPack"),
+    ],
+)
+def test_a_bad_copy_is_refused(destination, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        copy(destination, bytes(8))
+
+
+def test_overlapping_device_views_are_refused(lazy_gpu):
+    buffer = Arena(lazy_gpu.vendor).allocate(100)
+    with pytest.raises(ValueError, match="overlap"):
+        copy(buffer.view("uint8", 60), buffer.view("uint8", 60, offset=40))
+
+
+def test_dlpack_codes_keep_vendor_and_index(lazy_gpu):
+    """As in pytorch/pytorch#40123 and jax-ml/jax#37896."""
+    codes = {"cuda": 2, "cuda_pinned": 3, "rocm": 10, "rocm_pinned": 11}
+    for kind in (lazy_gpu.vendor, f"{lazy_gpu.vendor}_pinned"):
+        buffer = Arena(f"{kind}:1").allocate(64)
+        imported = allocator.from_dlpack(buffer)
+        assert buffer.__dlpack_device__() == (codes[kind], 1)
+        assert (imported.device, imported.ptr) == (Device(f"{kind}:1"), buffer.ptr)
+    assert torch.from_dlpack(buffer.__dlpack__(dl_device=(1, 0), copy=False)).data_ptr() == buffer.ptr
+    assert np.asarray(imported).ctypes.data == buffer.ptr
+
+
+@pytest.mark.parametrize("known_alive", [False, True])
+def test_the_dlpack_handshake_orders_and_holds_for_the_consumer(gpu, known_alive):
+    arena, producer, consumer = Arena(gpu.vendor), gpu.stream(), gpu.stream()
+    own = type("Stream", (), {"__module__": "cupy", "ptr": producer.handle})() if known_alive else producer
+    with arena.allocate(4 * MiB, stream=own) as buffer:
+        gpu.fill(buffer, 1, producer)
+        imported = allocator.from_dlpack(buffer, consumer)
+    consumer.stall()
+    gpu.expect(imported, 1, consumer)
+    imported.close()
+    gpu.fill(arena.allocate(4 * MiB, stream=producer), 2, producer)
+
+
+def test_another_librarys_device_memory_is_not_left_in_use(gpu):
+    stream = gpu.stream()
+    arena = Arena(gpu.vendor)
+    foreign = allocator.from_dlpack(arena.allocate(100))
+    gpu.fill(foreign, 1)
+    copy(target := arena.allocate(100, stream=stream), foreign)
+    gpu.fill(foreign, 2)
+    gpu.expect(target, 1, stream)
+
+
+def test_device_memory_reaches_the_host_only_by_a_copy(lazy_gpu):
+    view = Arena(lazy_gpu.vendor).allocate(24).view("int32", (2, 3))
+    copy(view, np.arange(6, dtype="int32"))
+    assert np.from_dlpack(view, device="cpu").tolist() == [[0, 1, 2], [3, 4, 5]]
+    for read in (memoryview, np.asarray, lambda x: np.from_dlpack(x, device="cpu", copy=False)):
+        with pytest.raises(BufferError):
+            read(view)
+    with pytest.raises(ValueError, match="does not allow"):
+        view.__dlpack__(stream=0 if lazy_gpu.vendor == "cuda" else 1)
+
+
+def test_the_cuda_array_interface_names_a_stream_that_has_the_data(gpu):
+    side = gpu.stream()
+    view = Arena(gpu.vendor).allocate(24, stream=side).view("float32", (2, 3))
+    gpu.fill(view, 1, side)
+    interface = view.__cuda_array_interface__
+    stream = interface.pop("stream")
+    assert stream == {"cuda": 1, "rocm": None}[gpu.vendor]
+    gpu.expect(view, 1, stream)
+    assert interface == {"version": 3, "shape": (2, 3), "strides": None, "typestr": "<f4", "data": (view.ptr, False)}
+    assert not hasattr(Arena().allocate(1), "__cuda_array_interface__")

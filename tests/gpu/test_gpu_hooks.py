@@ -1,0 +1,58 @@
+"""The entry points that PyTorch and ONNX Runtime call. tests/clients has the real PyTorch and CuPy."""
+
+import ctypes
+
+import pytest
+from support import MiB, library
+
+import allocator
+from allocator import hooks
+
+pointer, size = ctypes.c_void_p, ctypes.c_size_t
+
+
+def external_allocator(device):
+    options = hooks.onnxruntime_options(device)
+    kinds = {"alloc": (pointer, size), "free": (None, pointer), "empty_cache": (None,)}
+    return [ctypes.CFUNCTYPE(*kind)(int(options[f"gpu_external_{name}"])) for name, kind in kinds.items()]
+
+
+def test_onnx_runtime_has_entry_points_for_each_gpu(lazy_gpu):
+    device = f"{lazy_gpu.vendor}:1"
+    allocate, free, empty_cache = external_allocator(device)
+    block = allocate(MiB)
+    assert allocator.default_arena(device).stats().frameworks["onnxruntime"].live_bytes == MiB
+    free(block)
+    free(allocate(0))
+    assert allocate(MiB) == block
+    free(block)
+    empty_cache()
+    assert (hooks.onnxruntime_options(device)["device_id"], lazy_gpu.used_bytes(1), lazy_gpu.touched_devices) == ("1", 0, {1})
+    with pytest.raises(ValueError, match="not cpu"):
+        hooks.onnxruntime_options("cpu")
+
+
+@pytest.mark.parametrize("limit", [None, "4MiB"])
+def test_two_frameworks_share_one_limit_though_one_names_no_stream(gpu, limit):
+    allocator.default_arena(gpu.vendor).limit = limit
+    ort_allocate, ort_free, _ = external_allocator(gpu.vendor)
+    hooks._native.set_torch_gpu(is_hip=gpu.vendor == "rocm")
+    core, private, torchs = library(), gpu.stream(), gpu.stream()
+    core.allocator_private_torch_allocate.restype = pointer
+    for byte in range(4):
+        block = ort_allocate(4 * MiB)
+        gpu.fill((block, 4 * MiB), byte, private)
+        gpu.expect((block, 4 * MiB), byte, private)
+        ort_free(block)
+        block = core.allocator_private_torch_allocate(4 * MiB, 0, pointer(torchs.handle))
+        gpu.fill((block, 4 * MiB), 99, torchs)
+        gpu.expect((block, 4 * MiB), 99, torchs)
+        core.allocator_private_torch_free(pointer(block), 4 * MiB, 0, pointer(torchs.handle))
+    assert allocator.default_arena(gpu.vendor).stats().peak_reserved_bytes <= (4 if limit else 8) * MiB
+
+
+def test_gpu_hooks_are_installed_only_by_name(installed):
+    assert list(hooks.status()) == ["numpy", "torch", "onnxruntime"]
+    assert allocator.install("cupy")["cupy"].state in ("waiting", "hooked")
+    with pytest.raises(ValueError, match="use install"), allocator.using(installed, "cupy"):
+        pass

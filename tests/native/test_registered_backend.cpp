@@ -1,0 +1,126 @@
+// A vendor's memory: small addresses that the host must never touch, and work that stays pending.
+#include <cstring>
+#include <map>
+#include <vector>
+
+#include "allocator/allocator.hpp"
+#include "harness.hpp"
+
+namespace {
+
+constexpr size_t kMiB = 1 << 20;
+
+struct Npu {
+  std::vector<char> cells = std::vector<char>(16 * kMiB);
+  std::map<uintptr_t, size_t> regions;
+  int synchronizations = 0;
+  int events = 0;
+  bool is_busy = false;
+
+  static Npu& of(void* context) { return *static_cast<Npu*>(context); }
+  char* at(const void* address) { return &cells[reinterpret_cast<uintptr_t>(address)]; }
+};
+
+allocator_backend table_of(Npu& npu) {
+  allocator_backend table{};
+  table.struct_size = sizeof table;
+  table.context = &npu;
+  table.device_count = 2;
+  table.allocate = [](void* context, int, size_t size, void** memory) -> int {
+    uintptr_t address = 2 * kMiB;
+    for (const auto& [begin, length] : Npu::of(context).regions) {
+      if (begin < address + size) address = begin + length;
+    }
+    if (address + size > 10 * kMiB) return 1;
+    Npu::of(context).regions[address] = size;
+    *memory = reinterpret_cast<void*>(address);
+    return 0;
+  };
+  table.free = [](void* context, int, void* memory, size_t size) {
+    CHECK(!Npu::of(context).is_busy);
+    CHECK(Npu::of(context).regions.extract(reinterpret_cast<uintptr_t>(memory)).mapped() == size);
+  };
+  table.copy = [](void* context, int, void* to, const void* from, size_t size, allocator_direction direction, allocator_stream) {
+    Npu& npu = Npu::of(context);
+    std::memcpy(direction == ALLOCATOR_TO_HOST ? to : npu.at(to), direction == ALLOCATOR_TO_DEVICE ? from : npu.at(from), size);
+    return 0;
+  };
+  table.synchronize = [](void* context, int) {
+    Npu::of(context).is_busy = false;
+    ++Npu::of(context).synchronizations;
+    return 0;
+  };
+  return table;
+}
+
+allocator_stream stream(uintptr_t handle) { return reinterpret_cast<allocator_stream>(handle); }
+
+}  // namespace
+
+TEST(a_registered_kind_is_a_device_with_an_arena_and_copies) {
+  Npu npu;
+  const allocator_backend table = table_of(npu);
+  allocator_device_kind kind;
+  allocator::check(allocator_register_backend("npu", &table, &kind));
+  const allocator_device device = allocator::parse_device("NPU:1");
+  CHECK(device == ALLOCATOR_DEVICE(kind, 1) && allocator::device_name(device) == "npu:1");
+  CHECK(contains(thrown_by<allocator::Error>([&] { allocator::Arena(device + 1); }), "counts 2"));
+  {
+    const allocator::Arena arena(device);
+    allocator::Buffer buffer = arena.allocate(6);
+    arena.allocate(0);  // which must not be taken for the block at 2 MiB
+    allocator::check(allocator_copy(device, buffer.data(), ALLOCATOR_CPU, "hello", 6, nullptr));
+    buffer.resize(3 * kMiB);
+    char text[6];
+    allocator::check(allocator_copy(ALLOCATOR_CPU, text, device, buffer.data(), 6, nullptr));
+    CHECK(std::strcmp(text, "hello") == 0 && arena.stats().faults == 0);
+    CHECK(contains(thrown_by<allocator::Error>([&] { arena.allocate_zeroed(1); }), "has no zero"));
+    CHECK(arena.stats().live_bytes == 3 * kMiB);
+  }
+  CHECK(npu.regions.empty());
+}
+
+TEST(a_registered_kind_changes_streams_only_after_an_event_or_a_synchronisation) {
+  for (const bool has_events : {false, true}) {
+    Npu npu;
+    allocator_backend table = table_of(npu);
+    if (has_events) {
+      table.record_event = [](void* context, int, allocator_stream, void** event) {
+        ++Npu::of(*event = context).events;
+        return 0;
+      };
+      table.query_event = [](void* context, int, void*, int* passed) {
+        *passed = !Npu::of(context).is_busy;
+        return 0;
+      };
+      table.wait_event = [](void*, int, void*, allocator_stream) { return 1; };
+      table.destroy_event = [](void* context, int, void*) { --Npu::of(context).events; };
+    }
+    allocator_device_kind kind;
+    allocator::check(allocator_register_backend(has_events ? "with" : "without", &table, &kind));
+    {
+      const allocator::Arena arena(ALLOCATOR_DEVICE(kind, 0));
+      arena.allocate(8 * kMiB);
+      arena.allocate(8 * kMiB, 0, stream(5));
+      CHECK(npu.synchronizations == !has_events);
+      npu.is_busy = true;
+      arena.allocate(8 * kMiB, 0, stream(5));
+      CHECK(npu.is_busy);
+      arena.allocate(8 * kMiB, 0, stream(6));
+      CHECK(!npu.is_busy);
+    }
+    CHECK(npu.regions.empty() && npu.events == 0);
+  }
+}
+
+TEST(a_bad_backend_is_refused) {
+  Npu npu;
+  allocator_backend table = table_of(npu);
+  allocator_device_kind kind;
+  for (const char* name : {"", "cuda", "hip_pinned", "my npu", "npu:0"}) {
+    CHECK(allocator_register_backend(name, &table, &kind) == ALLOCATOR_INVALID_ARGUMENT);
+  }
+  table.free = nullptr;
+  CHECK(allocator_register_backend("npu", &table, &kind) == ALLOCATOR_INVALID_ARGUMENT);
+  CHECK(contains(allocator_last_error(), "needs allocate and free"));
+}
