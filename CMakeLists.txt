@@ -12,6 +12,7 @@ include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/src/simulator/[^/]*$")
 add_library(allocator_objects OBJECT ${sources})
 target_include_directories(allocator_objects PUBLIC include src)
 target_compile_features(allocator_objects PUBLIC cxx_std_17)
@@ -28,6 +29,16 @@ target_include_directories(allocator PUBLIC
 target_link_libraries(allocator PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(allocator PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/abi/exports.map LINKER:-z,nodelete)
+
+# Built only when a target asks for it.
+file(GLOB simulator_sources CONFIGURE_DEPENDS src/simulator/*.cpp)
+add_library(allocator_simulator SHARED EXCLUDE_FROM_ALL ${simulator_sources})
+target_include_directories(allocator_simulator PRIVATE src)
+target_compile_features(allocator_simulator PRIVATE cxx_std_17)
+target_link_libraries(allocator_simulator PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(allocator_simulator PRIVATE LINKER:-Bsymbolic
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/simulator/exports.map LINKER:-z,nodelete)
+set_target_properties(allocator_simulator PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/allocator)
 write_basic_package_version_file(allocatorConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

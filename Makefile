@@ -53,7 +53,7 @@ bench: build $(VENV)/.tools
 
 clean:
 	rm -rf build *.egg-info $(VENV)/.built
-	find allocator -name '*.so' -delete
+	find allocator \( -name '*.so' -o -name '*.so.[0-9]' \) -delete
 
 $(VENV)/.base: requirements.txt
 	$(PYTHON) -m venv $(VENV)

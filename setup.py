@@ -1,4 +1,4 @@
-"""Builds the core as a plain shared library, then the Cython modules that link to it."""
+"""Builds the core and the simulator as plain shared libraries, then what links to them."""
 
 import os
 import re
@@ -10,7 +10,9 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-CORE = "allocator.lib.liballocator"
+#: The plain libraries, and what follows ".so" in their names.
+LIBRARIES = {"liballocator": "", "liballocator_simulator": "", "libcuda": ".1", "libamdhip64": ".7"}
+SIMULATOR = "src/simulator"
 FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 WARNINGS = ["-Wall", "-Wextra", *(["-Werror"] if os.environ.get("ALLOCATOR_WERROR") else [])]
 
@@ -19,18 +21,44 @@ def files(folder: str, pattern: str) -> list[str]:
     return sorted(str(path) for path in Path(folder).rglob(pattern))
 
 
-def core() -> Extension:
+def library(name: str, sources: list[str], exports: str, *linker: str) -> Extension:
+    folders = {str(Path(source).parent) for source in sources} | {"include", "src/base"}
     return Extension(
-        CORE,
-        files("src", "*.cpp"),
+        f"allocator.lib.{name}",
+        sources,
         include_dirs=["include", "src"],
-        depends=[*files("include", "*.h*"), *files("src", "*.h*"), "src/abi/exports.map"],
+        depends=[*(path for folder in sorted(folders) for path in files(folder, "*.h*")), exports],
         libraries=["dl"],
-        # Python's own flags ask for wrapping arithmetic, which the core does not need.
+        # Python's own flags ask for wrapping arithmetic, which these do not need.
         extra_compile_args=[*FLAGS, *WARNINGS, "-Wpedantic", "-fno-wrapv", "-pthread"],
         extra_link_args=[
             "-pthread",
-            "-Wl,-soname,liballocator.so,--version-script=src/abi/exports.map,-z,defs,-z,nodelete",
+            f"-Wl,-soname,{name}.so,--version-script={exports},-z,defs,-z,nodelete",
+            *linker,
+        ],
+    )
+
+
+def core() -> Extension:
+    sources = [path for path in files("src", "*.cpp") if not path.startswith(SIMULATOR)]
+    return library("liballocator", sources, "src/abi/exports.map")
+
+
+def simulator() -> Extension:
+    # Its calls to its own functions must not reach a real driver that is loaded too.
+    sources = files(SIMULATOR, "*.cpp")
+    return library("liballocator_simulator", sources, f"{SIMULATOR}/exports.map", "-Wl,-Bsymbolic")
+
+
+def alias(name: str) -> Extension:
+    """In a folder of its own, where no program finds it in place of the driver by accident."""
+    return Extension(
+        f"allocator.lib.simulated.{name}",
+        [f"{SIMULATOR}/alias.cpp"],
+        depends=[f"{SIMULATOR}/alias.map"],
+        extra_link_args=[
+            f"-Wl,-soname,{name}.so{LIBRARIES[name]},--version-script={SIMULATOR}/alias.map",
+            "-Wl,-rpath,$ORIGIN/..,--no-as-needed,-lallocator_simulator",
         ],
     )
 
@@ -51,8 +79,9 @@ def binding(source: str) -> Extension:
 
 class BuildExtensions(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
-        if fullname.endswith("liballocator"):
-            return str(Path(*fullname.split("."))) + ".so"
+        parts = fullname.split(".")
+        if parts[-1] in LIBRARIES:
+            return f"{Path(*parts)}.so{LIBRARIES[parts[-1]]}"
         return super().get_ext_filename(fullname)
 
     def build_extensions(self) -> None:
@@ -60,12 +89,24 @@ class BuildExtensions(build_ext):
         for name in ("linker_so", "linker_so_cxx"):
             command = getattr(self.compiler, name, [])
             command[:] = [word for word in command if not word.startswith("-Wl,-rpath")]
-        library, *bindings = self.extensions
-        self.build_with_every_core(library)
-        for extension in bindings:
+        libraries, aliases, bindings = (
+            self.extensions[:2],
+            self.extensions[2:4],
+            self.extensions[4:],
+        )
+        for extension in libraries:
+            self.build_with_every_core(extension)
+        for extension in (*aliases, *bindings):
             extension.library_dirs.append(str(Path(self.build_lib, "allocator", "lib")))
+        # In turn, since they share an object file.
+        for extension in aliases:
+            self.build_extension(extension)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(self.build_extension, bindings))
+
+    def copy_extensions_to_source(self) -> None:
+        Path("allocator/lib/simulated").mkdir(exist_ok=True)
+        super().copy_extensions_to_source()
 
     def build_with_every_core(self, extension: Extension) -> None:
         compile_in_turn = self.compiler.compile
@@ -90,6 +131,9 @@ setup(
     cmdclass={"build_ext": BuildExtensions, "build_py": BuildPython},
     ext_modules=[
         core(),
+        simulator(),
+        alias("libcuda"),
+        alias("libamdhip64"),
         *cythonize(
             [binding(source) for source in files("allocator", "*.pyx")],
             build_dir="build/cython",

@@ -8,9 +8,9 @@ from support import ROOT, run
 
 import allocator
 
-CORE_LAYERS = ["base", "device", "arena", "planning", "trace", "abi", "hooks"]
+CORE_LAYERS = ["base", "device", "arena", "planning", "trace", "abi", "hooks", "simulator"]
 #: Above the package's own modules, which use none of them.
-PYTHON_LAYERS = ["planning", "tracing", "hooks", "_startup", "cli"]
+PYTHON_LAYERS = ["planning", "tracing", "hooks", "testing", "_startup", "cli"]
 
 
 def test_every_layer_has_its_place():
@@ -24,6 +24,11 @@ def test_a_core_layer_includes_only_those_before_it(layer):
     allowed = {"allocator", *CORE_LAYERS[: CORE_LAYERS.index(layer) + 1]}
     for path in (ROOT / "src" / layer).iterdir():
         assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= allowed, path
+
+
+def test_the_simulator_shares_no_code_with_what_it_checks():
+    for path in (ROOT / "src/simulator").iterdir():
+        assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= {"base", "simulator"}, path
 
 
 def test_a_python_layer_imports_only_those_before_it():

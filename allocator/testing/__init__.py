@@ -1,0 +1,7 @@
+"""A simulated GPU, on which memory bugs reproduce with no hardware. See docs/simulator.md."""
+
+from allocator.testing._gpu import Hazard, SimulatedGpu, simulate
+from allocator.testing._library import SimulatorError
+from allocator.testing._stream import SimulatedStream
+
+__all__ = ["Hazard", "SimulatedGpu", "SimulatedStream", "SimulatorError", "simulate"]

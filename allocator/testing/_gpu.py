@@ -1,0 +1,262 @@
+"""A simulation, and what a test can do with it."""
+
+import contextlib
+import ctypes
+import json
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from allocator import _device
+from allocator._sizes import Size, parse_size
+from allocator.testing import _library
+from allocator.testing._kernels import Kernels
+from allocator.testing._stream import SimulatedStream, handle_of
+
+_MOST_DEVICES = 64
+_NO_CONTEXT = -1
+_SCHEDULES = ["lazy", "eager"]
+_OBJECTS = ["allocations", "reservations", "handles", "mappings", "events"]
+
+
+class _HasAddress(Protocol):
+    @property
+    def ptr(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+
+
+Span: TypeAlias = _HasAddress | tuple[int, int]
+
+
+@dataclass(frozen=True, repr=False)
+class Hazard:
+    """A mistake that a real GPU might have let pass. `stream` is a handle."""
+
+    kind: str
+    stream: int | None
+    address: int | None
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+
+class SimulatedGpu:
+    """Made by `simulate`. A `device` argument says whose default stream None, 0, 1 or 2 means."""
+
+    def __init__(self, vendor: str, devices: int, connection: _library.Connection) -> None:
+        self.vendor = vendor
+        self.devices = devices
+        self._connection = connection
+        self._call = connection.call
+        self._kernels = Kernels()
+        self._last_reports: dict[str, Any] = {}
+
+    def stream(self, device: int = 0, blocking: bool = False) -> SimulatedStream:
+        """A new stream. A blocking one takes turns with the legacy stream."""
+        return SimulatedStream(self._connection, self._kernels, device, blocking)
+
+    def launch(
+        self,
+        function: Callable[..., object] | None = None,
+        stream: object = None,
+        reads: Iterable[Span] = (),
+        writes: Iterable[Span] = (),
+        device: int = 0,
+    ) -> None:
+        """Queues a kernel. `function` gets a uint8 array for each read, then for each write.
+
+        The arrays are valid during the call alone. The function's exception is raised by the next
+        `synchronize`, or at the end of the simulation.
+        """
+        read = [_range_of(span) for span in reads]
+        ranges = read + [_range_of(span) for span in writes]
+        words = (ctypes.c_size_t * (2 * len(ranges)))(*(word for pair in ranges for word in pair))
+        counts = len(read), len(ranges) - len(read)
+        target = device, handle_of(stream)
+        if function is None:
+            self._call("launch", *target, words, *counts, None, 0)
+            return
+        key = self._kernels.add(function, [size for _, size in ranges], len(read))
+        try:
+            self._call("launch", *target, words, *counts, self._kernels.callback, key)
+        except _library.SimulatorError:
+            self._kernels.discard(key)
+            raise
+
+    def fill(self, buffer: Span, byte: int, stream: object = None, device: int = 0) -> None:
+        """Queues a kernel that writes `byte` all over the buffer."""
+        self._call("fill", device, handle_of(stream), *_range_of(buffer), _checked_byte(byte))
+
+    def expect(self, buffer: Span, byte: int, stream: object = None, device: int = 0) -> None:
+        """Queues a kernel that reads the buffer, and reports any other byte as a hazard."""
+        self._call("expect", device, handle_of(stream), *_range_of(buffer), _checked_byte(byte))
+
+    def host_read(self, buffer: Span) -> bytes:
+        """Reads host memory without waiting, which is a hazard if a copy to it is unfinished."""
+        return self._read("host_read", buffer)
+
+    def host_write(self, buffer: Span, data: Any) -> None:
+        """Writes from the start of host memory, which is a hazard if queued work uses it."""
+        address, size = _range_of(buffer)
+        content = memoryview(data).tobytes()
+        if len(content) > size:
+            raise ValueError(f"{len(content)} bytes do not fit in a buffer of {size}")
+        self._call("host_write", address, len(content), content)
+
+    def peek(self, buffer: Span) -> bytes:
+        """What device memory holds just now. Runs no work and reports no hazard."""
+        return self._read("peek", buffer)
+
+    def synchronize(self) -> None:
+        """Waits for every stream of every device."""
+        self._call("synchronize")
+        self._kernels.raise_error()
+
+    @property
+    def hazards(self) -> list[Hazard]:
+        """The first thousand since `clear_hazards`. Still there when the simulation has ended."""
+        return [
+            Hazard(kind, stream or None, address or None, message)
+            for kind, stream, address, message in self._report("hazards")
+        ]
+
+    def clear_hazards(self) -> None:
+        self._call("clear_hazards")
+
+    @property
+    def calls(self) -> Counter[str]:
+        """How often each driver function has been called so far."""
+        return Counter(self._report("calls"))
+
+    def fail_call(self, n: int | None) -> None:
+        """Makes the nth driver call from now fail, once and with no effect. None disarms."""
+        if n is not None and n < 1:
+            raise ValueError(f"the next call is number 1, so {n} is none")
+        self._call("fail_call", n or 0)
+
+    @property
+    def failed_call(self) -> str | None:
+        """The function that failed since `fail_call` was last armed."""
+        name: str | None = self._report("failed_call")
+        return name
+
+    @property
+    def refuse_memory(self) -> bool:
+        """Whether every allocating call says that it is out of memory."""
+        return bool(self._number("refuse_memory"))
+
+    @refuse_memory.setter
+    def refuse_memory(self, refuse: bool) -> None:
+        self._call("refuse_memory", bool(refuse))
+
+    def used_bytes(self, device: int = 0) -> int:
+        return self._number("used_bytes", device)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self._number("pinned_bytes")
+
+    @property
+    def peak_pinned_bytes(self) -> int:
+        return self._number("peak_pinned_bytes")
+
+    @property
+    def live_objects(self) -> dict[str, int]:
+        """How many allocations, reservations, handles, mappings and events there are."""
+        return {name: self._number(name) for name in _OBJECTS}
+
+    @property
+    def touched_devices(self) -> set[int]:
+        """Those that have had a context, a stream, an allocation or work."""
+        return {device for device in range(self.devices) if self._number("touched", device)}
+
+    @property
+    def current_device(self) -> int | None:
+        """This thread's. None on CUDA while it has no context."""
+        device = self._number("current_device")
+        return None if device == _NO_CONTEXT else device
+
+    @current_device.setter
+    def current_device(self, device: int | None) -> None:
+        self._call("set_device", _NO_CONTEXT if device is None else device)
+
+    def _number(self, name: str, device: int = 0) -> int:
+        value = ctypes.c_int64()
+        self._call("number", name.encode(), device, ctypes.byref(value))
+        return value.value
+
+    def _report(self, name: str) -> Any:
+        if self._connection.closed:
+            return self._last_reports[name]
+        text = ctypes.c_char_p()
+        self._call("report", name.encode(), ctypes.byref(text))
+        return json.loads(text.value or b"")
+
+    def _read(self, function: str, buffer: Span) -> bytes:
+        address, size = _range_of(buffer)
+        content = ctypes.create_string_buffer(size)
+        self._call(function, address, size, content)
+        return content.raw
+
+    def _close(self) -> None:
+        self._last_reports = {n: self._report(n) for n in ("hazards", "calls", "failed_call")}
+        self._connection.close()
+        self._kernels.clear()
+
+
+@contextlib.contextmanager
+def simulate(
+    vendor: str = "cuda", devices: int = 1, memory: Size = "16GiB", schedule: str | int = "lazy"
+) -> Iterator[SimulatedGpu]:
+    """Stands in for the driver of "cuda" or "rocm", with `memory` on each device.
+
+    Work runs as late as it may ("lazy"), at once ("eager"), or at random from an integer seed.
+    """
+    if vendor not in _library.SONAMES:
+        raise ValueError(f"the vendor is 'cuda' or 'rocm', not {vendor!r}")
+    if not 1 <= operator.index(devices) <= _MOST_DEVICES:
+        raise ValueError(f"a simulation has 1 to {_MOST_DEVICES} devices, not {devices}")
+    capacity = parse_size(memory, _no_total)
+    connection = _library.Connection(vendor, devices, capacity, *_schedule_of(schedule))
+    gpu = SimulatedGpu(vendor, devices, connection)
+    use_driver = getattr(_device, "use_driver", lambda vendor, path: None)
+    with contextlib.ExitStack() as stack:
+        stack.callback(gpu._close)
+        _library.stand_in_for_missing_driver(vendor)
+        use_driver(vendor, str(_library.PATH))
+        stack.callback(use_driver, vendor, None)
+        stack.callback(gpu.fail_call, None)
+        yield gpu
+    gpu._kernels.raise_error()
+
+
+def _schedule_of(schedule: str | int) -> tuple[int, int]:
+    if isinstance(schedule, int):
+        return len(_SCHEDULES), schedule % 2**64
+    if schedule not in _SCHEDULES:
+        raise ValueError(f"the schedule is 'lazy', 'eager' or an integer seed, not {schedule!r}")
+    return _SCHEDULES.index(schedule), 0
+
+
+def _no_total() -> int:
+    raise ValueError("a simulated device's memory cannot be a percentage")
+
+
+def _range_of(span: Span) -> tuple[int, int]:
+    address, size = span if isinstance(span, tuple | list) else (span.ptr, span.nbytes)
+    if int(address) < 0 or size < 0:
+        raise ValueError(f"not an address and a size: {address}, {size}")
+    return int(address), operator.index(size)
+
+
+def _checked_byte(byte: int) -> int:
+    if not 0 <= byte <= 255:
+        raise ValueError(f"a byte is from 0 to 255, not {byte}")
+    return operator.index(byte)

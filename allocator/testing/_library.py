@@ -1,0 +1,83 @@
+"""Loads the simulator, and calls its control functions."""
+
+import ctypes
+import functools
+from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from allocator._paths import get_library_dir
+
+PATH = Path(get_library_dir(), "liballocator_simulator.so")
+ALIASES = PATH.parent / "simulated"
+#: In the order in which the library numbers the vendors.
+SONAMES = {"cuda": "libcuda.so.1", "rocm": "libamdhip64.so.7"}
+
+#: What each function takes after the vendor.
+_ARGUMENTS: dict[str, list[Any]] = {
+    "open": [c_int, c_size_t, c_int, c_uint64],
+    "close": [],
+    "number": [c_char_p, c_int, c_void_p],
+    "report": [c_char_p, c_void_p],
+    "clear_hazards": [],
+    "fail_call": [c_uint64],
+    "refuse_memory": [c_int],
+    "set_device": [c_int],
+    "create_stream": [c_int, c_int, c_void_p, c_void_p],
+    "destroy_stream": [c_void_p],
+    "stall": [c_uint64, c_int],
+    "wait": [c_int, c_void_p, c_void_p],
+    "capture": [c_void_p, c_int],
+    "synchronize_stream": [c_int, c_void_p],
+    "synchronize": [],
+    "launch": [c_int, c_void_p, c_void_p, c_size_t, c_size_t, c_void_p, c_uint64],
+    "fill": [c_int, c_void_p, c_size_t, c_size_t, c_int],
+    "expect": [c_int, c_void_p, c_size_t, c_size_t, c_int],
+    "host_read": [c_size_t, c_size_t, c_void_p],
+    "host_write": [c_size_t, c_size_t, c_char_p],
+    "peek": [c_size_t, c_size_t, c_void_p],
+}
+
+
+class SimulatorError(RuntimeError):
+    """The simulated GPU refused a request."""
+
+
+@functools.cache
+def _functions() -> dict[str, Any]:
+    library = ctypes.CDLL(str(PATH))
+    functions = {name: library[f"allocator_simulator_{name}"] for name in (*_ARGUMENTS, "reason")}
+    for name, arguments in _ARGUMENTS.items():
+        functions[name].argtypes = [c_int, *arguments]
+    functions["reason"].restype = c_char_p
+    return functions
+
+
+class Connection:
+    """One open simulation. Once closed, it cannot reach a later one by mistake."""
+
+    def __init__(self, vendor: str, *settings: int) -> None:
+        self._vendor = vendor
+        self._index = list(SONAMES).index(vendor)
+        self.closed = False
+        self.call("open", *settings)
+
+    def call(self, name: str, *arguments: object) -> None:
+        if self.closed:
+            raise SimulatorError(f"this {self._vendor} simulation has ended")
+        functions = _functions()
+        if functions[name](self._index, *arguments):
+            raise SimulatorError(f"simulated {self._vendor}: {functions['reason']().decode()}")
+
+    def close(self) -> None:
+        self.call("close")
+        self.closed = True
+
+
+@functools.cache
+def stand_in_for_missing_driver(vendor: str) -> None:
+    """Has the driver's name lead to the simulator, as the loader looks at loaded sonames first."""
+    try:
+        ctypes.CDLL(SONAMES[vendor])
+    except OSError:
+        ctypes.CDLL(str(ALIASES / SONAMES[vendor]))

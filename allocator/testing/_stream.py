@@ -1,0 +1,73 @@
+"""Streams of the simulated GPU."""
+
+import contextlib
+import ctypes
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from allocator.testing._kernels import Kernels
+from allocator.testing._library import Connection, SimulatorError
+
+
+def handle_of(stream: Any) -> int:
+    """From None, a handle, or an object with `__cuda_stream__`."""
+    if stream is None:
+        return 0
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    return operator.index(stream)
+
+
+class SimulatedStream:
+    """Made by `SimulatedGpu.stream`. It lives until `destroy` or the end of the simulation."""
+
+    def __init__(
+        self, connection: Connection, kernels: Kernels, device: int, blocking: bool
+    ) -> None:
+        handle, identity = ctypes.c_size_t(), ctypes.c_uint64()
+        connection.call(
+            "create_stream", device, blocking, ctypes.byref(handle), ctypes.byref(identity)
+        )
+        self.handle: int = handle.value
+        self.device = device
+        self._id = identity.value
+        self._connection = connection
+        self._kernels = kernels
+
+    def __repr__(self) -> str:
+        return f"<stream {self.handle:#x} of simulated device {self.device}>"
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+    def synchronize(self) -> None:
+        self._connection.call("synchronize_stream", self.device, self.handle)
+        self._kernels.raise_error()
+
+    def destroy(self) -> None:
+        """Returns with its work still queued. The next new stream gets the same handle."""
+        self._connection.call("destroy_stream", self.handle)
+
+    def wait(self, other: object) -> None:
+        """Orders this stream's later work after all that `other` has queued."""
+        self._connection.call("wait", self.device, self.handle, handle_of(other))
+
+    def stall(self) -> None:
+        """Keeps the stream busy until `release`: only a blocking wait runs its work."""
+        self._connection.call("stall", self._id, True)
+
+    def release(self) -> None:
+        self._connection.call("stall", self._id, False)
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[None]:
+        """Graph capture in global mode. Captured work never runs; a broken capture raises."""
+        self._connection.call("capture", self.handle, True)
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(SimulatorError):
+                self._connection.call("capture", self.handle, False)
+            raise
+        self._connection.call("capture", self.handle, False)

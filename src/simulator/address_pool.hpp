@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "base/size.hpp"
+
+namespace allocator::simulator {
+
+/// Best-fit ranges out of a few large mappings, which cost nothing until touched. A range that
+/// comes back keeps its bytes, and stays recognisable as ours. Only contains() is thread-safe.
+class AddressPool {
+ public:
+  explicit AddressPool(int protection) : protection_(protection) {}
+  AddressPool(const AddressPool&) = delete;
+  ~AddressPool();
+
+  uintptr_t take(size_t size, size_t alignment);
+  void give_back(uintptr_t begin, size_t size);
+
+  bool contains(uintptr_t address) const;
+  bool is_free(uintptr_t address) const;
+
+  /// Returns the pages of all free ranges to the system.
+  void discard_free_pages();
+
+ private:
+  using Holes = std::map<uintptr_t, size_t>;
+
+  void grow(size_t least);
+  void add_hole(uintptr_t begin, size_t size);
+  void remove_hole(Holes::iterator hole);
+
+  int protection_;
+  std::array<core::Interval, 64> chunks_;
+  std::atomic<size_t> chunk_count_{0};
+  size_t mapped_bytes_ = 0;
+  Holes holes_;
+  std::set<std::pair<size_t, uintptr_t>> holes_by_size_;
+};
+
+}  // namespace allocator::simulator

@@ -1,0 +1,208 @@
+#include "simulator/common.hpp"
+
+#include <cstdio>
+#include <utility>
+
+namespace allocator::simulator {
+namespace {
+
+constexpr int kPinnedAllocationType = 1;
+constexpr int kDeviceLocation = 1;
+constexpr int kReadAccess = 1;
+constexpr int kReadWriteAccess = 3;
+constexpr unsigned kNonBlockingStream = 1;
+constexpr unsigned kUntimedEvent = 2;
+
+int device_at(Gpu& gpu, Location location) {
+  require(location.type == kDeviceLocation, "the location is not a device");
+  return gpu.checked(location.id);
+}
+
+int device_in(Gpu& gpu, const AllocationProperties* properties) {
+  require(out(properties).type == kPinnedAllocationType, "no such allocation type");
+  return device_at(gpu, properties->location);
+}
+
+}  // namespace
+
+void get_memory_info(Gpu& gpu, int device, size_t* free, size_t* total) {
+  if (free) *free = gpu.memory.capacity() - gpu.memory.used_bytes(gpu.touch(device));
+  if (total) *total = gpu.memory.capacity();
+}
+
+void allocate(Gpu& gpu, int device, Word* address, size_t size) {
+  gpu.check_unsafe_call();
+  Word& result = out(address);
+  result = gpu.memory.allocate(gpu.touch(device), size);
+}
+
+void allocate_pinned(Gpu& gpu, int device, Word* address, size_t size) {
+  gpu.check_unsafe_call();
+  Word& result = out(address);
+  result = size ? gpu.memory.allocate_pinned(gpu.touch(device), size) : 0;
+}
+
+void free_memory(Gpu& gpu, Word address, Allocation::Kind kind, bool wait) {
+  gpu.check_unsafe_call();
+  gpu.operations.free(address, kind, wait);
+}
+
+void register_host(Gpu& gpu, int device, Word address, size_t size) {
+  gpu.check_unsafe_call();
+  gpu.memory.register_host(gpu.touch(device), address, size);
+}
+
+void get_device_pointer(Gpu& gpu, Word* address, Word host) {
+  const Allocation* allocation = gpu.memory.find(host);
+  require(allocation && allocation->on_host(), "the memory is not pinned");
+  out(address) = host;
+}
+
+void get_address_range(Gpu& gpu, Word* begin, size_t* size, Word address) {
+  const Allocation* allocation = gpu.memory.find(address);
+  require(allocation, "the address is in no allocation", kNotFound);
+  if (begin) *begin = allocation->begin;
+  if (size) *size = allocation->size;
+}
+
+void copy(Gpu& gpu, Stream& stream, Word to, Word from, size_t size, int direction, bool plain) {
+  require(direction >= kHostToHost && direction <= kAnyDirection, "no such direction");
+  if (direction != kAnyDirection && size) {
+    // Pinned memory passes for either side.
+    const auto fits = [&](Word address, bool device) {
+      return device ? Memory::is_device_address(address) || gpu.memory.find(address)
+                    : !Memory::is_device_address(address);
+    };
+    require(fits(to, direction & kHostToDevice) && fits(from, direction & kDeviceToHost),
+            "the addresses do not match the direction");
+  }
+  gpu.operations.copy(stream, to, from, size, plain);
+}
+
+void get_granularity(Gpu& gpu, size_t* size, const AllocationProperties* properties, int option) {
+  device_in(gpu, properties);
+  require(option == 0 || option == 1, "no such kind of granularity");
+  out(size) = gpu.memory.granularity(option == 1);
+}
+
+void reserve_addresses(Gpu& gpu, Word* address, size_t size, size_t alignment, uint64_t flags) {
+  require(flags == 0, "the flags must be zero");
+  Word& result = out(address);
+  result = gpu.memory.reserve(size, alignment);
+}
+
+void create_physical(Gpu& gpu, Word* handle, size_t size, const AllocationProperties* properties,
+                     uint64_t flags) {
+  gpu.check_unsafe_call();
+  require(flags == 0, "the flags must be zero");
+  Word& result = out(handle);
+  result = gpu.memory.create(gpu.touch(device_in(gpu, properties)), size);
+}
+
+void map_physical(Gpu& gpu, Word address, size_t size, size_t offset, Word handle, uint64_t flags) {
+  gpu.check_unsafe_call();
+  require(flags == 0, "the flags must be zero");
+  gpu.memory.map(address, size, offset, handle);
+}
+
+void unmap_physical(Gpu& gpu, Word address, size_t size) {
+  gpu.check_unsafe_call();
+  gpu.operations.unmap({address, size});
+}
+
+void set_access(Gpu& gpu, Word address, size_t size, const AccessDescription* grants,
+                size_t count) {
+  gpu.check_unsafe_call();
+  require(grants && count, "no access is described");
+  uint64_t named = 0, readers = 0, writers = 0;
+  for (const AccessDescription* grant = grants; grant != grants + count; ++grant) {
+    const uint64_t device = uint64_t{1} << device_at(gpu, grant->location);
+    require(grant->flags == 0 || grant->flags == kReadAccess || grant->flags == kReadWriteAccess,
+            "no such kind of access");
+    named |= device;
+    if (grant->flags) readers |= device;
+    if (grant->flags == kReadWriteAccess) writers |= device;
+  }
+  for (Allocation* mapping : gpu.memory.mappings(address, size)) {
+    mapping->readers = (mapping->readers & ~named) | readers;
+    mapping->writers = (mapping->writers & ~named) | writers;
+  }
+}
+
+void create_stream(Gpu& gpu, int device, Word* stream, unsigned flags) {
+  require(flags <= kNonBlockingStream, "no such stream flag");
+  Word& result = out(stream);
+  result = gpu.streams.create(gpu.touch(device), flags != kNonBlockingStream).handle;
+}
+
+void destroy_stream(Gpu& gpu, Word stream) {
+  require(stream > kPerThreadStream, "a default stream cannot be destroyed", kInvalidHandle);
+  gpu.streams.destroy(gpu.streams.find(stream));
+}
+
+unsigned stream_flags(Gpu& gpu, Word stream) {
+  return stream > kPerThreadStream && !gpu.stream(stream).blocking ? kNonBlockingStream : 0;
+}
+
+Status ask_stream(Gpu& gpu, Word stream, bool block) {
+  gpu.check_unsafe_call();
+  return gpu.streams.reached(gpu.stream(stream), block) ? kSuccess : kNotReady;
+}
+
+void wait_event(Gpu& gpu, Word stream, Word event, unsigned flags) {
+  if (flags) refuse_unsupported(gpu);
+  gpu.streams.wait(gpu.stream(stream), gpu.streams.event(event));
+}
+
+void exchange_capture_mode(Gpu& gpu, int* mode) {
+  const int wanted = out(mode);
+  require(wanted >= kGlobal && wanted <= kRelaxed, "no such capture mode");
+  *mode = std::exchange(gpu.thread().capture_mode, static_cast<CaptureMode>(wanted));
+}
+
+void end_capture(Gpu& gpu, Word stream, Word* graph) {
+  if (graph) *graph = 0;
+  gpu.streams.end_capture(gpu.stream(stream));
+  if (graph) *graph = new_handle();
+}
+
+void launch_host_function(Gpu& gpu, Word stream, void (*function)(void*), void* argument) {
+  require(function, "the function is null");
+  gpu.operations.launch(gpu.busy_stream(stream), {}, 0, [=](void* const*) { function(argument); });
+}
+
+void create_event(Gpu& gpu, int device, Word* event, unsigned flags) {
+  Word& result = out(event);
+  result = gpu.streams.create_event(device, !(flags & kUntimedEvent));
+}
+
+void record_event(Gpu& gpu, Word event, Word stream) {
+  gpu.streams.record(gpu.streams.event(event), gpu.busy_stream(stream));
+}
+
+Status ask_event(Gpu& gpu, Word event, bool block) {
+  gpu.check_unsafe_call();
+  return gpu.streams.reached(gpu.streams.event(event), block) ? kSuccess : kNotReady;
+}
+
+Status elapsed_time(Gpu& gpu, float* milliseconds, Word start, Word end) {
+  const Event first = gpu.streams.event(start), last = gpu.streams.event(end);
+  require(first.timed && first.recorded && last.timed && last.recorded,
+          "both events must be timed and recorded", kInvalidHandle);
+  if (!gpu.streams.reached(first, false) || !gpu.streams.reached(last, false)) return kNotReady;
+  out(milliseconds) = std::chrono::duration<float, std::milli>(last.time - first.time).count();
+  return kSuccess;
+}
+
+void get_device_name(Gpu& gpu, char* name, int length, int device) {
+  require(name && length > 0, "there is no room for the name");
+  gpu.checked(device);
+  std::snprintf(name, length, "Simulated %s GPU", gpu.vendor == kCuda ? "CUDA" : "ROCm");
+}
+
+void refuse_unsupported(Gpu& gpu) {
+  gpu.hazards.refuse(kNotSupported,
+                     {kUnsupported, 0, 0, std::string(gpu.streams.call) + " is not simulated"});
+}
+
+}  // namespace allocator::simulator

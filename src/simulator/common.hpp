@@ -1,0 +1,65 @@
+// The calls that differ between the vendors in name alone, and the structures that they share.
+#pragma once
+
+#include "simulator/entry.hpp"
+
+namespace allocator::simulator {
+
+/// Streams, events, contexts and device addresses are all passed as one word.
+using Word = uintptr_t;
+
+struct Location {
+  int type;
+  int id;
+};
+
+struct AllocationProperties {
+  int type;
+  int handle_types;
+  Location location;
+  void* windows_metadata;
+};
+
+struct AccessDescription {
+  Location location;
+  int flags;
+};
+
+void get_memory_info(Gpu& gpu, int device, size_t* free, size_t* total);
+void allocate(Gpu& gpu, int device, Word* address, size_t size);
+void allocate_pinned(Gpu& gpu, int device, Word* address, size_t size);
+void free_memory(Gpu& gpu, Word address, Allocation::Kind kind, bool wait);
+void register_host(Gpu& gpu, int device, Word address, size_t size);
+void get_device_pointer(Gpu& gpu, Word* address, Word host);
+void get_address_range(Gpu& gpu, Word* begin, size_t* size, Word address);
+
+enum Direction : int { kHostToHost, kHostToDevice, kDeviceToHost, kDeviceToDevice, kAnyDirection };
+
+void copy(Gpu& gpu, Stream& stream, Word to, Word from, size_t size, int direction, bool plain);
+
+void get_granularity(Gpu& gpu, size_t* size, const AllocationProperties* properties, int option);
+void reserve_addresses(Gpu& gpu, Word* address, size_t size, size_t alignment, uint64_t flags);
+void create_physical(Gpu& gpu, Word* handle, size_t size, const AllocationProperties* properties,
+                     uint64_t flags);
+void map_physical(Gpu& gpu, Word address, size_t size, size_t offset, Word handle, uint64_t flags);
+void unmap_physical(Gpu& gpu, Word address, size_t size);
+void set_access(Gpu& gpu, Word address, size_t size, const AccessDescription* grants, size_t count);
+
+void create_stream(Gpu& gpu, int device, Word* stream, unsigned flags);
+void destroy_stream(Gpu& gpu, Word stream);
+unsigned stream_flags(Gpu& gpu, Word stream);
+Status ask_stream(Gpu& gpu, Word stream, bool block);
+void wait_event(Gpu& gpu, Word stream, Word event, unsigned flags);
+void exchange_capture_mode(Gpu& gpu, int* mode);
+void end_capture(Gpu& gpu, Word stream, Word* graph);
+void launch_host_function(Gpu& gpu, Word stream, void (*function)(void*), void* argument);
+
+void create_event(Gpu& gpu, int device, Word* event, unsigned flags);
+void record_event(Gpu& gpu, Word event, Word stream);
+Status ask_event(Gpu& gpu, Word event, bool block);
+Status elapsed_time(Gpu& gpu, float* milliseconds, Word start, Word end);
+
+void get_device_name(Gpu& gpu, char* name, int length, int device);
+[[noreturn]] void refuse_unsupported(Gpu& gpu);
+
+}  // namespace allocator::simulator

@@ -1,0 +1,202 @@
+// What allocator.testing calls. These are not driver calls: they are neither counted nor failed.
+#include <cstring>
+#include <memory>
+
+#include "simulator/common.hpp"
+
+namespace allocator::simulator {
+namespace {
+
+/// The stream that a test names, by handle or as a default stream of `device`.
+Stream& named(Gpu& gpu, int device, void* stream) {
+  return gpu.busy_stream(core::as_address(stream), gpu.checked(device));
+}
+
+std::string json_hazards(const Gpu& gpu) {
+  std::string list;
+  for (const Hazard& hazard : gpu.hazards.list()) {
+    list += std::string(list.empty() ? "" : ",") + "[\"" + hazard.kind + "\"," +
+            std::to_string(hazard.stream) + "," + std::to_string(hazard.address) + ",\"" +
+            hazard.text + "\"]";
+  }
+  return "[" + list + "]";
+}
+
+std::string json_calls(const Gpu& gpu) {
+  std::string list;
+  for (size_t slot = 0; slot < gpu.calls.size(); ++slot) {
+    if (gpu.calls[slot] == 0) continue;
+    list += std::string(list.empty() ? "\"" : ",\"") + call_name(slot) +
+            "\":" + std::to_string(gpu.calls[slot]);
+  }
+  return "{" + list + "}";
+}
+
+int64_t read_number(Gpu& gpu, std::string_view name, int device) {
+  if (name == "used_bytes") return gpu.memory.used_bytes(gpu.checked(device));
+  if (name == "pinned_bytes") return gpu.memory.pinned_bytes();
+  if (name == "peak_pinned_bytes") return gpu.memory.peak_pinned_bytes();
+  if (name == "allocations") return gpu.memory.allocation_count();
+  if (name == "reservations") return gpu.memory.reservation_count();
+  if (name == "handles") return gpu.memory.handle_count();
+  if (name == "mappings") return gpu.memory.mapping_count();
+  if (name == "events") return gpu.streams.event_count();
+  if (name == "touched") return gpu.is_touched(gpu.checked(device));
+  if (name == "current_device") return gpu.current_or_none();
+  require(name == "refuse_memory", "no such number");
+  return gpu.memory.refuses;
+}
+
+}  // namespace
+
+SIMULATOR_API const char* allocator_simulator_reason() { return last_reason(); }
+
+SIMULATOR_API int allocator_simulator_open(int vendor, int devices, size_t capacity, int schedule,
+                                           uint64_t seed) {
+  if ((vendor != kCuda && vendor != kRocm) || devices < 1 || devices > kMostDevices ||
+      schedule < 0 || schedule > static_cast<int>(Schedule::kSeeded)) {
+    return fail(kInvalidValue, "no such vendor, number of devices or schedule");
+  }
+  Slot& slot = slots[vendor];
+  const std::lock_guard lock(slot.mutex);
+  if (slot.gpu) return fail(kIllegalState, "a simulation of this vendor is open already");
+  slot.gpu = new Gpu(static_cast<Vendor>(vendor), devices, capacity, slot.mutex,
+                     static_cast<Schedule>(schedule), seed);
+  return kSuccess;
+}
+
+/// Work that is still queued never runs.
+SIMULATOR_API int allocator_simulator_close(int vendor) {
+  return control(vendor, "close", [&](Gpu& gpu) {
+    if (!gpu.forked) gpu.scheduler.wait_for_callers();
+    slots[vendor].gpu = nullptr;
+    // A forked child lacks the threads that were within a call, so it cannot clean up after them.
+    if (!gpu.forked) delete &gpu;
+  });
+}
+
+SIMULATOR_API int allocator_simulator_number(int vendor, const char* name, int device,
+                                             int64_t* value) {
+  return control(vendor, name, [&](Gpu& gpu) { *value = read_number(gpu, name, device); });
+}
+
+/// Gives `name` as JSON, which is valid until this thread asks again.
+SIMULATOR_API int allocator_simulator_report(int vendor, const char* name, const char** json) {
+  thread_local std::string text;
+  return control(vendor, name, [&](Gpu& gpu) {
+    if (std::strcmp(name, "hazards") == 0) {
+      text = json_hazards(gpu);
+    } else if (std::strcmp(name, "calls") == 0) {
+      text = json_calls(gpu);
+    } else {
+      text = gpu.failed_call ? std::string("\"") + gpu.failed_call + "\"" : "null";
+    }
+    *json = text.c_str();
+  });
+}
+
+SIMULATOR_API int allocator_simulator_clear_hazards(int vendor) {
+  return control(vendor, "clear_hazards", [&](Gpu& gpu) { gpu.hazards.clear(); });
+}
+
+SIMULATOR_API int allocator_simulator_fail_call(int vendor, uint64_t nth) {
+  return control(vendor, "fail_call", [&](Gpu& gpu) {
+    gpu.calls_until_failure = nth;
+    if (nth) gpu.failed_call = nullptr;
+  });
+}
+
+SIMULATOR_API int allocator_simulator_refuse_memory(int vendor, int refuse) {
+  return control(vendor, "refuse_memory", [&](Gpu& gpu) { gpu.memory.refuses = refuse; });
+}
+
+SIMULATOR_API int allocator_simulator_set_device(int vendor, int device) {
+  return control(vendor, "current_device", [&](Gpu& gpu) { gpu.set_current(device); });
+}
+
+SIMULATOR_API int allocator_simulator_create_stream(int vendor, int device, int blocking,
+                                                    Word* handle, uint64_t* id) {
+  return control(vendor, "stream", [&](Gpu& gpu) {
+    const Stream& stream = gpu.streams.create(gpu.touch(device), blocking);
+    *handle = stream.handle;
+    *id = stream.id;
+  });
+}
+
+SIMULATOR_API int allocator_simulator_destroy_stream(int vendor, Word stream) {
+  return control(vendor, "destroy", [&](Gpu& gpu) { destroy_stream(gpu, stream); });
+}
+
+SIMULATOR_API int allocator_simulator_stall(int vendor, uint64_t id, int stalled) {
+  return control(vendor, "stall", [&](Gpu& gpu) { gpu.streams.set_stalled(id, stalled); });
+}
+
+SIMULATOR_API int allocator_simulator_wait(int vendor, int device, void* stream, void* other) {
+  return control(vendor, "wait", [&](Gpu& gpu) {
+    Stream& earlier = named(gpu, device, other);
+    Event event;
+    event.device = earlier.device;
+    gpu.streams.record(event, earlier);
+    gpu.streams.wait(named(gpu, device, stream), event);
+  });
+}
+
+SIMULATOR_API int allocator_simulator_capture(int vendor, Word stream, int begin) {
+  return control(vendor, "capture", [&](Gpu& gpu) {
+    Stream& found = gpu.streams.find(stream);
+    begin ? gpu.streams.begin_capture(found, kGlobal) : gpu.streams.end_capture(found);
+  });
+}
+
+SIMULATOR_API int allocator_simulator_synchronize_stream(int vendor, int device, void* stream) {
+  return control(vendor, "synchronize",
+                 [&](Gpu& gpu) { gpu.streams.reached(named(gpu, device, stream), true); });
+}
+
+SIMULATOR_API int allocator_simulator_synchronize(int vendor) {
+  return control(vendor, "synchronize", [&](Gpu& gpu) { gpu.streams.synchronize(kEveryDevice); });
+}
+
+SIMULATOR_API int allocator_simulator_launch(int vendor, int device, void* stream,
+                                             const Range* ranges, size_t reads, size_t writes,
+                                             void (*function)(uint64_t, void* const*),
+                                             uint64_t key) {
+  return control(vendor, "launch", [&](Gpu& gpu) {
+    Kernel kernel;
+    if (function) kernel = [=](void* const* views) { function(key, views); };
+    gpu.operations.launch(named(gpu, device, stream), {ranges, ranges + reads + writes}, reads,
+                          kernel);
+  });
+}
+
+SIMULATOR_API int allocator_simulator_fill(int vendor, int device, void* stream, uintptr_t address,
+                                           size_t size, int byte) {
+  return control(vendor, "fill", [&](Gpu& gpu) {
+    gpu.operations.fill(named(gpu, device, stream), {address, size}, byte);
+  });
+}
+
+SIMULATOR_API int allocator_simulator_expect(int vendor, int device, void* stream,
+                                             uintptr_t address, size_t size, int byte) {
+  return control(vendor, "expect", [&](Gpu& gpu) {
+    gpu.operations.expect(named(gpu, device, stream), {address, size}, byte);
+  });
+}
+
+SIMULATOR_API int allocator_simulator_host_read(int vendor, uintptr_t address, size_t size,
+                                                void* to) {
+  return control(vendor, "host_read",
+                 [&](Gpu& gpu) { gpu.operations.host_read({address, size}, to); });
+}
+
+SIMULATOR_API int allocator_simulator_host_write(int vendor, uintptr_t address, size_t size,
+                                                 const void* from) {
+  return control(vendor, "host_write",
+                 [&](Gpu& gpu) { gpu.operations.host_write({address, size}, from); });
+}
+
+SIMULATOR_API int allocator_simulator_peek(int vendor, uintptr_t address, size_t size, void* to) {
+  return control(vendor, "peek", [&](Gpu& gpu) { gpu.operations.peek({address, size}, to); });
+}
+
+}  // namespace allocator::simulator

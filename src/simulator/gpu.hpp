@@ -1,0 +1,72 @@
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "simulator/operations.hpp"
+
+namespace allocator::simulator {
+
+constexpr int kMostDevices = 64;
+constexpr int kNoContext = -1;
+
+/// What a driver keeps for each thread.
+struct ThreadState {
+  uintptr_t simulation = 0;
+  /// CUDA's stack of contexts, each named by its device.
+  std::vector<int> contexts;
+  /// The current device of HIP, and of CUDA's runtime while there is no context.
+  int device = 0;
+  CaptureMode capture_mode = kGlobal;
+  std::vector<Stream*> streams;
+};
+
+/// One simulation: a vendor's devices, and the calling thread's view of them.
+class Gpu {
+ public:
+  Gpu(Vendor vendor, int devices, size_t capacity, std::mutex& mutex, Schedule schedule,
+      uint64_t seed);
+
+  ThreadState& thread();
+  /// Destroys the per-thread streams of a thread that ends.
+  void forget(ThreadState& thread);
+
+  int checked(int device) const;
+  /// Marks the device as used, which on CUDA creates its primary context.
+  int touch(int device);
+  bool is_touched(int device) const { return touched >> device & 1; }
+
+  uintptr_t context_of(int device) const { return contexts_[device]; }
+  int device_of(uintptr_t context) const;
+  int current_or_none();
+  int current();
+  void set_current(int device);
+
+  /// The default streams are those of `device`, or else of the current one.
+  Stream& stream(uintptr_t handle, int device = kNoContext);
+  /// The same, for a call that queues work.
+  Stream& busy_stream(uintptr_t handle, int device = kNoContext);
+  void check_unsafe_call() { streams.check_unsafe_call(thread().capture_mode); }
+
+  const Vendor vendor;
+  const int devices;
+  Hazards hazards;
+  Scheduler scheduler;
+  Memory memory;
+  Streams streams;
+  Operations operations;
+
+  uint64_t touched = 0;
+  bool initialized = false;
+  bool forked = false;
+  /// By call_slot().
+  std::vector<uint64_t> calls;
+  uint64_t calls_until_failure = 0;
+  const char* failed_call = nullptr;
+
+ private:
+  const uintptr_t identity_ = new_handle();
+  std::vector<uintptr_t> contexts_;
+};
+
+}  // namespace allocator::simulator

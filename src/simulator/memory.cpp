@@ -1,0 +1,210 @@
+#include "simulator/memory.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+
+namespace allocator::simulator {
+
+using namespace core;
+
+namespace {
+
+constexpr size_t kSmallAlignment = 512;
+constexpr size_t kPinnedAlignment = 4 * KiB;
+constexpr size_t kLargePage = 2 * MiB;
+
+struct Pools {
+  AddressPool device{PROT_NONE};
+  AddressPool pinned{PROT_READ | PROT_WRITE};
+};
+
+// Never destroyed: buffers may outlive their simulation, and the interpreter too.
+Pools& pools(Vendor vendor) {
+  static Pools* const both = new Pools[2];
+  return both[vendor];
+}
+
+}  // namespace
+
+uintptr_t new_handle() {
+  // Above every address, so that following a handle as a pointer faults.
+  static std::atomic<uintptr_t> next{uintptr_t{0x5} << 48};
+  return next += 16;
+}
+
+std::string Allocation::describe() const {
+  const std::string owner = "device " + std::to_string(device) + "'s ";
+  return (on_host() ? "the pinned " : owner) + (kind == kMapping ? "mapping " : "allocation ") +
+         hex(begin) + " of " + std::to_string(size) + " bytes";
+}
+
+Memory::Memory(Vendor vendor, int devices, size_t capacity)
+    : vendor_(vendor), capacity_(capacity), backing_(PROT_READ | PROT_WRITE), used_(devices) {}
+
+Memory::~Memory() { pools(vendor_).pinned.discard_free_pages(); }
+
+uintptr_t Memory::allocate(int device, size_t size) {
+  const uintptr_t backing = take_backing(device, size);
+  const uintptr_t begin = pools(vendor_).device.take(
+      align_up(size, kSmallAlignment), size < kLargePage ? kSmallAlignment : kLargePage);
+  live_.emplace(begin, Allocation{Allocation::kDevice, begin, size, device, backing});
+  return begin;
+}
+
+uintptr_t Memory::allocate_pinned(int device, size_t size) {
+  check_request(size);
+  const uintptr_t begin =
+      pools(vendor_).pinned.take(align_up(size, kPinnedAlignment), kPinnedAlignment);
+  add_pinned({Allocation::kPinned, begin, size, device, begin});
+  return begin;
+}
+
+void Memory::register_host(int device, uintptr_t begin, size_t size) {
+  check_request(size);
+  require(begin && !is_device_address(begin), "only host memory can be registered");
+  require(!overlaps_live(begin, size), "the memory is pinned already", kAlreadyRegistered);
+  add_pinned({Allocation::kRegistered, begin, size, device, begin});
+}
+
+void Memory::remove(const Allocation& allocation) {
+  const Allocation gone = allocation;
+  live_.erase(gone.begin);
+  if (gone.on_host()) pinned_ -= gone.size;
+  if (gone.kind == Allocation::kPinned) {
+    pools(vendor_).pinned.give_back(gone.begin, align_up(gone.size, kPinnedAlignment));
+  } else if (gone.kind == Allocation::kDevice) {
+    pools(vendor_).device.give_back(gone.begin, align_up(gone.size, kSmallAlignment));
+    give_back_backing(gone.device, gone.backing, gone.size);
+  } else if (gone.kind == Allocation::kMapping) {
+    --mapping_count_;
+    --physical_.at(gone.handle).mappings;
+    drop_if_unused(gone.handle);
+  }
+}
+
+size_t Memory::granularity(bool recommended) const {
+  return vendor_ == kRocm && !recommended ? 4 * KiB : kLargePage;
+}
+
+uintptr_t Memory::reserve(size_t size, size_t alignment) {
+  check_request(size);
+  require(size % granularity(false) == 0, "the size is not a multiple of the granularity");
+  require((alignment & (alignment - 1)) == 0 && alignment < kAddressSpace,
+          "the alignment is not a power of two");
+  const uintptr_t begin = pools(vendor_).device.take(size, std::max(alignment, granularity(false)));
+  reservations_.emplace(begin, size);
+  return begin;
+}
+
+void Memory::free_reservation(uintptr_t begin, size_t size) {
+  const auto found = reservations_.find(begin);
+  require(found != reservations_.end() && found->second == size, "not a whole reservation");
+  require(!overlaps_live(begin, size), "the reservation still has mappings");
+  reservations_.erase(found);
+  pools(vendor_).device.give_back(begin, size);
+}
+
+uintptr_t Memory::create(int device, size_t size) {
+  require(size % granularity(false) == 0, "the size is not a multiple of the granularity");
+  const uintptr_t backing = take_backing(device, size);
+  return physical_.emplace(new_handle(), Physical{device, backing, size}).first->first;
+}
+
+void Memory::release(uintptr_t handle) {
+  const auto found = physical_.find(handle);
+  require(found != physical_.end() && !found->second.released, "not a live memory handle");
+  found->second.released = true;
+  drop_if_unused(handle);
+}
+
+void Memory::map(uintptr_t begin, size_t size, size_t offset, uintptr_t handle) {
+  const auto found = physical_.find(handle);
+  require(found != physical_.end() && !found->second.released, "not a live memory handle");
+  Physical& physical = found->second;
+  require(offset == 0 && size == physical.size, "a handle is mapped whole", kNotSupported);
+  require(begin % granularity(false) == 0, "the address is not a multiple of the granularity");
+  require(is_reserved(begin, size), "the range is not within one reservation");
+  require(!overlaps_live(begin, size), "the range is mapped already");
+  live_.emplace(begin, Allocation{Allocation::kMapping, begin, size, physical.device,
+                                  physical.backing, handle});
+  ++physical.mappings;
+  ++mapping_count_;
+}
+
+std::vector<Allocation*> Memory::mappings(uintptr_t begin, size_t size) {
+  require(size && is_reserved(begin, size), "the range is not within one reservation");
+  std::vector<Allocation*> found;
+  auto next = live_.find(begin);
+  for (uintptr_t at = begin; at != begin + size; at = next++->second.end()) {
+    require(next != live_.end() && next->first == at && next->second.end() <= begin + size,
+            "the range does not consist of whole mappings");
+    found.push_back(&next->second);
+  }
+  return found;
+}
+
+const Allocation* Memory::find(uintptr_t address) const {
+  auto found = live_.upper_bound(address);
+  if (found == live_.begin()) return nullptr;
+  return address < (--found)->second.end() ? &found->second : nullptr;
+}
+
+bool Memory::is_ours(uintptr_t address) const {
+  return pools(vendor_).device.contains(address) || pools(vendor_).pinned.contains(address);
+}
+
+bool Memory::is_abandoned(uintptr_t address) const {
+  return is_ours(address) && !find(address) && !is_reserved(address, 1) &&
+         !pools(vendor_).device.is_free(address) && !pools(vendor_).pinned.is_free(address);
+}
+
+bool Memory::is_device_address(uintptr_t address) {
+  return pools(kCuda).device.contains(address) || pools(kRocm).device.contains(address);
+}
+
+void Memory::check_request(size_t size) const {
+  require(size, "the size is zero");
+  require(!refuses && size < kAddressSpace, "out of memory", kOutOfMemory);
+}
+
+uintptr_t Memory::take_backing(int device, size_t size) {
+  check_request(size);
+  require(size <= capacity_ - used_[device], "out of memory", kOutOfMemory);
+  const uintptr_t backing = backing_.take(align_up(size, kSmallAlignment), kSmallAlignment);
+  used_[device] += size;
+  return backing;
+}
+
+void Memory::give_back_backing(int device, uintptr_t backing, size_t size) {
+  backing_.give_back(backing, align_up(size, kSmallAlignment));
+  used_[device] -= size;
+}
+
+void Memory::drop_if_unused(uintptr_t handle) {
+  const Physical& physical = physical_.at(handle);
+  if (!physical.released || physical.mappings) return;
+  give_back_backing(physical.device, physical.backing, physical.size);
+  physical_.erase(handle);
+}
+
+void Memory::add_pinned(const Allocation& allocation) {
+  live_.emplace(allocation.begin, allocation);
+  pinned_ += allocation.size;
+  peak_pinned_ = std::max(peak_pinned_, pinned_);
+}
+
+bool Memory::overlaps_live(uintptr_t begin, size_t size) const {
+  const auto after = live_.lower_bound(begin + size);
+  return after != live_.begin() && std::prev(after)->second.end() > begin;
+}
+
+bool Memory::is_reserved(uintptr_t begin, size_t size) const {
+  auto found = reservations_.upper_bound(begin);
+  if (found == reservations_.begin()) return false;
+  --found;
+  return size <= saturating_subtract(found->first + found->second, begin);
+}
+
+}  // namespace allocator::simulator

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "base/size.hpp"
+#include "simulator/address_pool.hpp"
+#include "simulator/status.hpp"
+
+namespace allocator::simulator {
+
+/// Opaque, and never the same twice in a process.
+uintptr_t new_handle();
+
+struct Allocation {
+  enum Kind { kDevice, kMapping, kPinned, kRegistered };
+
+  Kind kind;
+  uintptr_t begin;
+  size_t size;
+  int device;
+  /// Where the bytes really are. Device addresses themselves always fault.
+  uintptr_t backing;
+  /// Of a mapping: its physical memory, and a bit for each device that may read or write it.
+  uintptr_t handle = 0;
+  uint64_t readers = 0;
+  uint64_t writers = 0;
+
+  bool on_host() const { return kind == kPinned || kind == kRegistered; }
+  uintptr_t end() const { return begin + size; }
+  core::Interval bytes() const { return {backing, backing + size}; }
+  std::string describe() const;
+};
+
+/// One simulation's allocations and virtual mappings, and the drivers' rules for making them.
+/// Knows nothing of streams.
+class Memory {
+ public:
+  Memory(Vendor vendor, int devices, size_t capacity);
+  ~Memory();
+
+  uintptr_t allocate(int device, size_t size);
+  uintptr_t allocate_pinned(int device, size_t size);
+  void register_host(int device, uintptr_t begin, size_t size);
+  /// Frees, unregisters or unmaps.
+  void remove(const Allocation& allocation);
+
+  size_t granularity(bool recommended) const;
+  uintptr_t reserve(size_t size, size_t alignment);
+  void free_reservation(uintptr_t begin, size_t size);
+  uintptr_t create(int device, size_t size);
+  void release(uintptr_t handle);
+  void map(uintptr_t begin, size_t size, size_t offset, uintptr_t handle);
+  /// The whole mappings that make up exactly this range.
+  std::vector<Allocation*> mappings(uintptr_t begin, size_t size);
+
+  const Allocation* find(uintptr_t address) const;
+  /// Whether the address is or was one that this vendor's driver gave out.
+  bool is_ours(uintptr_t address) const;
+  /// Whether an earlier simulation ended with the address still allocated.
+  bool is_abandoned(uintptr_t address) const;
+  static bool is_device_address(uintptr_t address);
+
+  size_t capacity() const { return capacity_; }
+  size_t used_bytes(int device) const { return used_[device]; }
+  size_t pinned_bytes() const { return pinned_; }
+  size_t peak_pinned_bytes() const { return peak_pinned_; }
+  size_t allocation_count() const { return live_.size() - mapping_count_; }
+  size_t reservation_count() const { return reservations_.size(); }
+  size_t handle_count() const { return physical_.size(); }
+  size_t mapping_count() const { return mapping_count_; }
+
+  bool refuses = false;
+
+ private:
+  struct Physical {
+    int device;
+    uintptr_t backing;
+    size_t size;
+    size_t mappings = 0;
+    bool released = false;
+  };
+
+  void check_request(size_t size) const;
+  uintptr_t take_backing(int device, size_t size);
+  void give_back_backing(int device, uintptr_t backing, size_t size);
+  void drop_if_unused(uintptr_t handle);
+  void add_pinned(const Allocation& allocation);
+  bool overlaps_live(uintptr_t begin, size_t size) const;
+  bool is_reserved(uintptr_t begin, size_t size) const;
+
+  Vendor vendor_;
+  size_t capacity_;
+  AddressPool backing_;
+  std::map<uintptr_t, Allocation> live_;
+  std::map<uintptr_t, size_t> reservations_;
+  std::unordered_map<uintptr_t, Physical> physical_;
+  std::vector<size_t> used_;
+  size_t mapping_count_ = 0;
+  size_t pinned_ = 0;
+  size_t peak_pinned_ = 0;
+};
+
+}  // namespace allocator::simulator

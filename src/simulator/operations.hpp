@@ -1,0 +1,91 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "simulator/hazards.hpp"
+#include "simulator/history.hpp"
+#include "simulator/memory.hpp"
+#include "simulator/scheduler.hpp"
+#include "simulator/streams.hpp"
+
+namespace allocator::simulator {
+
+struct Range {
+  uintptr_t address;
+  size_t size;
+};
+
+/// Gets a pointer to the bytes of each range that its launch declared.
+using Kernel = std::function<void(void* const* views)>;
+
+/// All that reads, writes or frees memory. Conflicts are judged when work is queued, from the
+/// clocks alone, so that no schedule hides one.
+class Operations {
+ public:
+  Operations(Vendor vendor, int devices, Memory& memory, Streams& streams, Scheduler& scheduler,
+             Hazards& hazards)
+      : vendor_(vendor),
+        memory_(memory),
+        streams_(streams),
+        scheduler_(scheduler),
+        hazards_(hazards),
+        peers_(devices) {}
+
+  /// A `plain` copy blocks where the drivers' calls without "Async" must.
+  void copy(Stream& stream, uintptr_t to, uintptr_t from, size_t size, bool plain);
+  void fill(Stream& stream, Range range, uint8_t byte);
+  void expect(Stream& stream, Range range, uint8_t byte);
+  /// The first `reads` ranges are read and the others written. `kernel` may be null.
+  void launch(Stream& stream, const std::vector<Range>& ranges, size_t reads, Kernel kernel);
+
+  void host_read(Range range, void* to);
+  void host_write(Range range, const void* from);
+  void peek(Range range, void* to);
+
+  /// With `wait`, first waits as HIP and CUDA's runtime do.
+  void free(uintptr_t address, Allocation::Kind kind, bool wait);
+  void unmap(Range range);
+  void enable_peer(int device, int peer);
+
+ private:
+  /// A range, and the pieces of backing store that it stood for when the work was queued.
+  struct Operand {
+    Range range;
+    std::vector<core::Interval> pieces;
+    bool writes = false;
+    bool on_device = false;
+    bool pageable = false;
+  };
+  /// The checksum of pinned memory that queued work is yet to read.
+  struct Seal {
+    Range range;
+    uint64_t checksum;
+    Access reader;
+    bool broken = false;
+  };
+  enum class User { kHost, kCopyEngine, kKernel };
+
+  Operand resolve(Range range, bool writes, User user, const Stream* stream);
+  void check_reach(const Allocation& allocation, uintptr_t address, bool writes, User user,
+                   const Stream& stream);
+  void submit(Stream& stream, const char* name, std::vector<Operand> operands,
+              std::function<void(const std::vector<Operand>&)> action, size_t held_bytes = 0);
+  void check_host_access(Range range, bool writes);
+  void check_seal(const std::shared_ptr<Seal>& seal);
+  void retire(const Allocation& allocation);
+  std::string describe(Range range) const;
+
+  Vendor vendor_;
+  Memory& memory_;
+  Streams& streams_;
+  Scheduler& scheduler_;
+  Hazards& hazards_;
+  History history_;
+  std::vector<std::shared_ptr<Seal>> seals_;
+  /// For each device, a bit for each peer whose plain allocations it may use.
+  std::vector<uint64_t> peers_;
+};
+
+}  // namespace allocator::simulator

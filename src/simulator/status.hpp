@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace allocator::simulator {
+
+enum Vendor : int { kCuda, kRocm };
+
+/// CUDA's driver, its runtime and HIP agree on these numbers.
+enum Status : int {
+  kSuccess = 0,
+  kInvalidValue = 1,
+  kOutOfMemory = 2,
+  kNotInitialized = 3,
+  kNoDevice = 100,
+  kInvalidDevice = 101,
+  kInvalidContext = 201,
+  kInvalidHandle = 400,
+  kIllegalState = 401,
+  kNotFound = 500,
+  kNotReady = 600,
+  kPeerAccessAlreadyEnabled = 704,
+  kAlreadyRegistered = 712,
+  kNotRegistered = 713,
+  kNotPermitted = 800,
+  kNotSupported = 801,
+  kCaptureUnsupported = 900,
+  kCaptureInvalidated = 901,
+  kCaptureMerge = 902,
+  kCaptureUnmatched = 903,
+  kCaptureIsolation = 905,
+  kCaptureImplicit = 906,
+  kCapturedEvent = 907,
+  kUnknown = 999,
+};
+
+/// How a call fails. The drivers' faces return its status.
+struct Failure {
+  Status status;
+  std::string reason;
+};
+
+inline void require(bool condition, const char* reason, Status status = kInvalidValue) {
+  if (!condition) throw Failure{status, reason};
+}
+
+/// The result that a caller asked for, which it may have passed as null.
+template <typename T>
+T& out(T* pointer) {
+  require(pointer, "a pointer argument is null");
+  return *pointer;
+}
+
+struct StatusNames {
+  Status status;
+  const char* cuda;
+  const char* cuda_runtime;
+  const char* hip;
+};
+
+/// Null for a status that the simulator never returns.
+const StatusNames* names_of(int status);
+
+std::string hex(uintptr_t value);
+
+}  // namespace allocator::simulator

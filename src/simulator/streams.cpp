@@ -1,0 +1,271 @@
+#include "simulator/streams.hpp"
+
+#include <algorithm>
+#include <atomic>
+
+#include "simulator/memory.hpp"
+
+namespace allocator::simulator {
+namespace {
+
+std::atomic<uint64_t> last_stream_id{0};
+
+constexpr uintptr_t kLowestHandle = uintptr_t{1} << 48;
+
+}  // namespace
+
+std::string describe_stream(uintptr_t handle, int device) {
+  const std::string name = handle == kLegacyStream      ? "the legacy stream"
+                           : handle == kPerThreadStream ? "a per-thread stream"
+                                                        : "stream " + hex(handle);
+  return name + " of device " + std::to_string(device);
+}
+
+Streams::Streams(Scheduler& scheduler, Hazards& hazards)
+    : scheduler_(scheduler), hazards_(hazards), first_handle_(new_handle()) {}
+
+Stream& Streams::create(int device, bool blocking, uintptr_t handle) {
+  auto slot = std::find_if(streams_.begin(), streams_.end(), [&](const auto& stream) {
+    return !stream->alive && host_[stream->lane] == stream->clock[stream->lane];
+  });
+  if (slot == streams_.end()) {
+    slot = streams_.insert(slot, std::make_unique<Stream>());
+    (*slot)->lane = scheduler_.add_lane();
+  }
+  Stream& stream = **slot;
+  if (handle == 0) {
+    if (spare_handles_.empty()) spare_handles_.push_back(new_handle());
+    handle = spare_handles_.back();
+    spare_handles_.pop_back();
+    by_handle_.emplace(handle, &stream);
+  }
+  stream = {stream.lane, handle, ++last_stream_id, device, blocking, true, host_, nullptr};
+  scheduler_.set_stalled(stream.lane, false);
+  return stream;
+}
+
+void Streams::destroy(Stream& stream) {
+  if (const auto capture = std::move(stream.capture)) {
+    hazards_.report({kCapture, stream.handle, 0,
+                     describe_stream(stream.handle, stream.device) + " is destroyed in a capture"});
+    capture->status = kInvalidated;
+    if (capture->origin == stream.handle) {
+      captures_.erase(std::find(captures_.begin(), captures_.end(), capture));
+      for (const auto& other : streams_) {
+        if (other->capture == capture) other->capture = nullptr;
+      }
+    }
+  }
+  stream.alive = false;
+  if (by_handle_.erase(stream.handle)) spare_handles_.push_back(stream.handle);
+}
+
+Stream& Streams::find(uintptr_t handle) {
+  const auto found = by_handle_.find(handle);
+  if (found == by_handle_.end()) refuse_handle(kDeadStream, handle, "stream");
+  return *found->second;
+}
+
+Stream& Streams::legacy(int device) {
+  if (static_cast<size_t>(device) >= legacy_.size()) legacy_.resize(device + 1);
+  if (!legacy_[device]) legacy_[device] = &create(device, false, kLegacyStream);
+  return *legacy_[device];
+}
+
+uintptr_t Streams::create_event(int device, bool timed) {
+  const uintptr_t handle = new_handle();
+  events_[handle] = {device, timed, false, {}, {}, nullptr};
+  return handle;
+}
+
+void Streams::destroy_event(uintptr_t handle) {
+  if (!events_.erase(handle)) refuse_handle(kDeadEvent, handle, "event");
+}
+
+Event& Streams::event(uintptr_t handle) {
+  const auto found = events_.find(handle);
+  if (found == events_.end()) refuse_handle(kDeadEvent, handle, "event");
+  return found->second;
+}
+
+bool Streams::prepare(Stream& stream) {
+  if (stream.capture) {
+    require(stream.capture->status == kCapturing, "the capture is invalid", kCaptureInvalidated);
+    return false;
+  }
+  if (stream.handle == kLegacyStream) follow_blocking_streams(stream);
+  if (stream.blocking) stream.clock.join(legacy(stream.device).clock);
+  stream.clock.join(host_);
+  return true;
+}
+
+void Streams::record(Event& event, Stream& stream) {
+  if (event.device != stream.device) {
+    hazards_.refuse(kInvalidHandle,
+                    {kWrongDevice, stream.handle, 0,
+                     "an event of device " + std::to_string(event.device) + " is recorded on " +
+                         describe_stream(stream.handle, stream.device)});
+  }
+  prepare(stream);
+  event.recorded = true;
+  event.clock = stream.clock;
+  event.capture = stream.capture;
+  if (event.timed) event.time = std::chrono::steady_clock::now();
+}
+
+void Streams::record_device(Event& event, int device) {
+  if (event.device != device) {
+    hazards_.refuse(kInvalidHandle, {kWrongDevice, 0, 0,
+                                     "an event of device " + std::to_string(event.device) +
+                                         " is recorded on device " + std::to_string(device)});
+  }
+  forbid_capture(device);
+  event.recorded = true;
+  event.clock = all_work(device);
+  event.capture = nullptr;
+  if (event.timed) event.time = std::chrono::steady_clock::now();
+}
+
+void Streams::wait(Stream& stream, const Event& event) {
+  if (!event.capture) {
+    if (prepare(stream)) return stream.clock.join(event.clock);
+    if (!event.recorded) return;
+    invalidate(*stream.capture, kCaptureIsolation, "waits for an event from outside the capture");
+  }
+  if (std::find(captures_.begin(), captures_.end(), event.capture) == captures_.end()) {
+    invalidate(*event.capture, kCapturedEvent, "waits for an event of a capture that has ended");
+  }
+  if (stream.handle == kLegacyStream) {
+    invalidate(*event.capture, kCaptureImplicit, "would draw the legacy stream into the capture");
+  }
+  if (stream.capture && stream.capture != event.capture) {
+    invalidate(*stream.capture, kCaptureMerge, "would merge two captures");
+  }
+  stream.capture = event.capture;
+}
+
+void Streams::set_stalled(uint64_t id, bool stalled) {
+  const auto found = std::find_if(streams_.begin(), streams_.end(),
+                                  [&](const auto& stream) { return stream->id == id; });
+  if (found == streams_.end()) return;
+  Stream& stream = **found;
+  scheduler_.set_stalled(stream.lane, stalled);
+  if (stalled && stream.alive && !stream.capture) {
+    // As a long kernel would, this makes even an empty stream busy.
+    const Clock after = stream.clock;
+    stream.clock.advance(stream.lane);
+    scheduler_.push(stream.lane, after, nullptr);
+  }
+  scheduler_.proceed();
+}
+
+bool Streams::reached(Stream& stream, bool block) {
+  if (stream.capture) invalidate(*stream.capture, kCaptureUnsupported, "asks a capturing stream");
+  if (stream.handle == kLegacyStream) follow_blocking_streams(stream);
+  return host_.covers(stream.clock) || reach(stream.clock, block);
+}
+
+bool Streams::reached(const Event& event, bool block) {
+  if (event.capture) invalidate(*event.capture, kCapturedEvent, "asks about a captured event");
+  return host_.covers(event.clock) || reach(event.clock, block);
+}
+
+void Streams::synchronize(int device) {
+  forbid_capture(device);
+  drain(device);
+}
+
+void Streams::drain(int device) { reach(all_work(device), true); }
+
+void Streams::begin_capture(Stream& stream, int mode) {
+  require(mode >= kGlobal && mode <= kRelaxed, "no such capture mode");
+  require(stream.handle != kLegacyStream, "the legacy stream cannot capture", kCaptureUnsupported);
+  require(!stream.capture, "the stream is capturing already", kIllegalState);
+  stream.capture = captures_.emplace_back(std::make_shared<Capture>(
+      Capture{stream.handle, static_cast<CaptureMode>(mode), std::this_thread::get_id()}));
+}
+
+void Streams::end_capture(Stream& stream) {
+  const std::shared_ptr<Capture> capture = stream.capture;
+  require(capture != nullptr, "the stream is not capturing", kIllegalState);
+  require(capture->origin == stream.handle, "another stream began the capture", kCaptureUnmatched);
+  captures_.erase(std::find(captures_.begin(), captures_.end(), capture));
+  for (const auto& other : streams_) {
+    if (other->capture == capture) other->capture = nullptr;
+  }
+  require(capture->status == kCapturing, "the capture was invalidated", kCaptureInvalidated);
+}
+
+CaptureStatus Streams::capture_status(const Stream& stream) const {
+  if (captures_.empty()) return kNotCapturing;
+  if (stream.handle == kLegacyStream) {
+    for (const auto& other : streams_) {
+      require(!(other->capture && other->blocking && other->device == stream.device),
+              "a blocking stream is capturing", kCaptureImplicit);
+    }
+  }
+  return stream.capture ? stream.capture->status : kNotCapturing;
+}
+
+void Streams::check_unsafe_call(CaptureMode thread_mode) {
+  if (thread_mode == kRelaxed) return;
+  for (const auto& capture : captures_) {
+    const bool own = capture->thread == std::this_thread::get_id();
+    if (own ? capture->mode != kRelaxed : capture->mode == kGlobal && thread_mode == kGlobal) {
+      invalidate(*capture, kCaptureUnsupported, "is unsafe unless the thread's mode is relaxed");
+    }
+  }
+}
+
+// By value, since the stream or event may change while the scheduler runs work.
+bool Streams::reach(Clock target, bool block) {
+  if (block) {
+    scheduler_.finish(target);
+  } else if (!scheduler_.poll(target)) {
+    return false;
+  }
+  host_.join(target);
+  return true;
+}
+
+void Streams::follow_blocking_streams(Stream& legacy) {
+  for (const auto& other : streams_) {
+    if (!other->blocking || other->device != legacy.device) continue;
+    if (other->capture) invalidate(*other->capture, kCaptureImplicit, "uses the legacy stream");
+    legacy.clock.join(other->clock);
+  }
+}
+
+Clock Streams::all_work(int device) const {
+  Clock all;
+  for (const auto& stream : streams_) {
+    if (device == kEveryDevice || stream->device == device) all.join(stream->clock);
+  }
+  return all;
+}
+
+void Streams::forbid_capture(int device) {
+  for (const auto& stream : streams_) {
+    if (stream->capture && (device == kEveryDevice || stream->device == device)) {
+      invalidate(*stream->capture, kCaptureUnsupported, "covers every stream of the device");
+    }
+  }
+}
+
+void Streams::invalidate(Capture& capture, Status status, const char* reason) {
+  capture.status = kInvalidated;
+  hazards_.refuse(status, {kCapture, capture.origin, 0,
+                           std::string(call) + " " + reason +
+                               ", which breaks the capture on stream " + hex(capture.origin)});
+}
+
+void Streams::refuse_handle(const char* kind, uintptr_t handle, const char* noun) {
+  // What an earlier simulation left behind is no fault of the program now under test.
+  require(handle < kLowestHandle || handle > first_handle_, "the handle's simulation has ended",
+          kInvalidHandle);
+  hazards_.refuse(kInvalidHandle, {kind, kind == kDeadStream ? handle : 0, 0,
+                                   std::string(call) + " is given " + noun + " " + hex(handle) +
+                                       ", which was destroyed or never made"});
+}
+
+}  // namespace allocator::simulator

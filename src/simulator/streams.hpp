@@ -1,0 +1,117 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "simulator/clock.hpp"
+#include "simulator/hazards.hpp"
+#include "simulator/scheduler.hpp"
+
+namespace allocator::simulator {
+
+constexpr uintptr_t kLegacyStream = 1;
+constexpr uintptr_t kPerThreadStream = 2;
+constexpr int kEveryDevice = -1;
+
+enum CaptureMode : int { kGlobal, kThreadLocal, kRelaxed };
+enum CaptureStatus : int { kNotCapturing, kCapturing, kInvalidated };
+
+struct Capture {
+  uintptr_t origin;
+  CaptureMode mode;
+  std::thread::id thread;
+  CaptureStatus status = kCapturing;
+};
+
+struct Stream {
+  size_t lane = 0;
+  uintptr_t handle = 0;
+  uint64_t id = 0;
+  int device = 0;
+  /// Whether it takes turns with the legacy stream.
+  bool blocking = false;
+  bool alive = true;
+  /// All that its next operation will follow.
+  Clock clock;
+  std::shared_ptr<Capture> capture;
+};
+
+struct Event {
+  int device = 0;
+  bool timed = false;
+  bool recorded = false;
+  Clock clock;
+  std::chrono::steady_clock::time_point time;
+  std::shared_ptr<Capture> capture;
+};
+
+/// "stream 0x5000000000010 of device 0".
+std::string describe_stream(uintptr_t handle, int device);
+
+/// Streams, events and graph capture: what is ordered after what. The host is one clock for all
+/// threads, since they may order each other in ways that a driver cannot see.
+class Streams {
+ public:
+  Streams(Scheduler& scheduler, Hazards& hazards);
+
+  /// `handle` is that of a default stream, or zero for a handle of its own.
+  Stream& create(int device, bool blocking, uintptr_t handle = 0);
+  void destroy(Stream& stream);
+  Stream& find(uintptr_t handle);
+  Stream& legacy(int device);
+
+  uintptr_t create_event(int device, bool timed);
+  void destroy_event(uintptr_t handle);
+  Event& event(uintptr_t handle);
+  size_t event_count() const { return events_.size(); }
+
+  /// Orders the stream's next operation. False if a capture takes it instead.
+  bool prepare(Stream& stream);
+  void record(Event& event, Stream& stream);
+  void record_device(Event& event, int device);
+  void wait(Stream& stream, const Event& event);
+  void set_stalled(uint64_t id, bool stalled);
+
+  /// The host's questions. With `block` they wait, and so are always true.
+  bool reached(Stream& stream, bool block);
+  bool reached(const Event& event, bool block);
+  void synchronize(int device);
+  /// The wait within a call such as hipFree, which passes capturing streams by.
+  void drain(int device);
+  const Clock& host() const { return host_; }
+
+  void begin_capture(Stream& stream, int mode);
+  void end_capture(Stream& stream);
+  CaptureStatus capture_status(const Stream& stream) const;
+  /// Fails a call that is unsafe during capture, unless the thread's mode excuses it.
+  void check_unsafe_call(CaptureMode thread_mode);
+
+  /// The driver function in progress, for messages.
+  const char* call = "";
+
+ private:
+  bool reach(Clock target, bool block);
+  void follow_blocking_streams(Stream& legacy);
+  Clock all_work(int device) const;
+  void forbid_capture(int device);
+  [[noreturn]] void invalidate(Capture& capture, Status status, const char* reason);
+  [[noreturn]] void refuse_handle(const char* kind, uintptr_t handle, const char* noun);
+
+  Scheduler& scheduler_;
+  Hazards& hazards_;
+  Clock host_;
+  /// By lane. A destroyed stream stays until the host has seen its work end.
+  std::vector<std::unique_ptr<Stream>> streams_;
+  std::vector<Stream*> legacy_;
+  std::unordered_map<uintptr_t, Stream*> by_handle_;
+  std::vector<uintptr_t> spare_handles_;
+  std::unordered_map<uintptr_t, Event> events_;
+  std::vector<std::shared_ptr<Capture>> captures_;
+  uintptr_t first_handle_;
+};
+
+}  // namespace allocator::simulator
