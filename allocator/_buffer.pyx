@@ -21,6 +21,7 @@ from allocator._streams import read_stream
 
 # By DLPack's codes for CUDA and ROCm.
 cdef dict DEFAULT_STREAM_IN_DLPACK = {2: 1, 10: 0}
+cdef tuple FORBIDDEN_IN_DLPACK = (("cuda", 0), ("rocm", 1), ("rocm", 2))
 
 
 @cython.final
@@ -271,11 +272,11 @@ cdef class Buffer:
     cdef int hand_over(self, stream) except -1:
         """DLPack's handshake, where -1 asks for no ordering and leaves the consumer's unknown."""
         cdef Memory memory = self.open_memory()[0]
-        if memory.device == capi.ALLOCATOR_CPU and stream not in (None, -1):
+        if memory.device == capi.ALLOCATOR_CPU and not (stream is None or stream == -1):
             raise ValueError("cpu memory has no streams: pass stream=None")
         if is_on_host(memory.device) and stream is None:
             return self.await_copies()
-        if stream in {"cuda": (0,), "rocm": (1, 2)}.get(self.device.kind, ()):
+        if (self.device.kind, stream) in FORBIDDEN_IN_DLPACK:
             raise ValueError(f"DLPack does not allow stream={stream} on {self.device}")
         cdef allocator_stream consumer = ALLOCATOR_STREAM_UNKNOWN
         if stream != -1:

@@ -23,7 +23,8 @@ cdef class Side:
         if not isinstance(given, Buffer) and protocol.PyObject_CheckBuffer(given):
             protocol.PyObject_GetBuffer(given, &self.view, protocol.PyBUF_STRIDES)
             self.memory.data, self.memory.readonly = <char*>self.view.buf, self.view.readonly
-            self.memory.device, self.memory.arena = capi.ALLOCATOR_CPU, NULL
+            self.memory.device = capi.ALLOCATOR_CPU
+            self.memory.arena = NULL
             self.nbytes, is_dense = self.view.len, protocol.PyBuffer_IsContiguous(&self.view, b"C")
             if getattr(getattr(given, "dtype", None), "hasobject", False):
                 raise TypeError(f"the {role} holds Python objects")

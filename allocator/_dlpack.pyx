@@ -131,7 +131,8 @@ cdef object from_capsule(capsule, Memory& memory):
 
 cdef object read_tensor(const Tensor& tensor, Memory& memory):
     check(capi.allocator_device_from_dlpack(tensor.device_type, tensor.device_id, &memory.device))
-    memory.arena, memory.block, memory.stream = NULL, NULL, NULL
+    memory.arena = NULL
+    memory.stream = NULL
     if not 0 <= tensor.ndim <= _layout.MOST_DIMENSIONS:
         raise BufferError(f"a tensor cannot have {tensor.ndim} dimensions")
     shape = tuple([tensor.shape[i] for i in range(tensor.ndim)])

@@ -16,7 +16,8 @@ inline Owner own_block(allocator_arena* arena, void* block) {
   allocator_arena_retain(arena);
   return Owner(block, [arena](void* owned) {
     // A GPU's arena may be waiting for work, such as a host function, that needs the GIL.
-    const bool yields = allocator_arena_device(arena) != ALLOCATOR_CPU && Py_IsInitialized() && PyGILState_Check();
+    const bool yields =
+        allocator_arena_device(arena) != ALLOCATOR_CPU && Py_IsInitialized() && PyGILState_Check();
     PyThreadState* const thread = yields ? PyEval_SaveThread() : nullptr;
     allocator_free(arena, owned, ALLOCATOR_STREAM_OWN);
     allocator_arena_release(arena);

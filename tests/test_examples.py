@@ -48,6 +48,12 @@ def test_the_planned_graph_runs_from_one_slab(tmp_path):
     assert calls == "1 allocation"
 
 
+@pytest.mark.parametrize("name", ["with_cuda_bindings", "with_hip_python"])
+def test_the_vendors_bindings_work_with_our_buffers(name):
+    result = run(sys.executable, ROOT / f"examples/gpu/{name}.py", "--simulate")
+    assert (result.stdout, result.stderr) == ("[42 42 42 42]\n", "")
+
+
 def test_the_cython_extension_shares_pythons_arenas(tmp_path):
     shutil.copytree(ROOT / "examples/cython_extension", tmp_path, dirs_exist_ok=True)
     run(sys.executable, "setup.py", "build_ext", "--inplace", cwd=tmp_path)

@@ -37,7 +37,10 @@ def test_an_unfit_region_is_refused(memory):
 
 
 def test_frameworks_are_not_sent_to_a_region():
-    with pytest.raises(ValueError, match="fixed region"), allocator.using(Arena.over(bytearray(MiB))):
+    with (
+        pytest.raises(ValueError, match="fixed region"),
+        allocator.using(Arena.over(bytearray(MiB))),
+    ):
         pass
 
 

@@ -34,7 +34,9 @@ def add_arena_options(parser: argparse.ArgumentParser) -> None:
         "--no-huge-pages", action="store_true", help="for large tensors that are sparsely written"
     )
     parser.add_argument(
-        "--frameworks", metavar="NAMES", help="hook these of numpy,torch,onnxruntime (the default),cupy,torch.cuda"
+        "--frameworks",
+        metavar="NAMES",
+        help="hook these of numpy,torch,onnxruntime (the default),cupy,torch.cuda",
     )
 
 

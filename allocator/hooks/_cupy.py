@@ -36,7 +36,9 @@ def attach(cupy: ModuleType) -> None:
         buffer = _native.allocate_for("cupy", arena, size, cuda.get_current_stream())
         return cuda.PinnedMemoryPointer(_Pinned(buffer.ptr, size, buffer), 0)
 
-    def while_installed(ours: Callable[[int], Any], theirs: Callable[[int], Any]) -> Callable[[int], Any]:
+    def while_installed(
+        ours: Callable[[int], Any], theirs: Callable[[int], Any]
+    ) -> Callable[[int], Any]:
         return lambda size: (ours if size and _native.is_routed("cupy") else theirs)(size)
 
     cuda.set_allocator(while_installed(allocate, previous))

@@ -23,7 +23,9 @@ def attach(torch: ModuleType) -> None:
     def address_of(name: str) -> int | None:
         return ctypes.cast(library[_PREFIX + name], ctypes.c_void_p).value
 
-    pluggable = torch.cuda.memory.CUDAPluggableAllocator(path, _PREFIX + "allocate", _PREFIX + "free")
+    pluggable = torch.cuda.memory.CUDAPluggableAllocator(
+        path, _PREFIX + "allocate", _PREFIX + "free"
+    )
     # Without the first, record_stream would do nothing, and memory would be reused too soon.
     pluggable.allocator().set_record_stream_fn(address_of("record_stream"))
     pluggable.allocator().set_reset_fn(address_of("empty_cache"))

@@ -2,6 +2,14 @@
 
 from allocator.testing._gpu import Hazard, SimulatedGpu, simulate
 from allocator.testing._library import SimulatorError
+from allocator.testing._mapping import check_memory_types
 from allocator.testing._stream import SimulatedStream
 
-__all__ = ["Hazard", "SimulatedGpu", "SimulatedStream", "SimulatorError", "simulate"]
+__all__ = [
+    "Hazard",
+    "SimulatedGpu",
+    "SimulatedStream",
+    "SimulatorError",
+    "check_memory_types",
+    "simulate",
+]

@@ -140,9 +140,12 @@ ALLOCATOR_API allocator_status allocator_arena_create(allocator_device device,
                                                       allocator_arena** arena);
 
 /** Makes an arena that serves the caller's `size` bytes at `memory` and nothing else. It keeps
- *  nothing there, and touches them only to zero or reallocate a block. `release`, which may be null,
- *  is called with `context` when the arena has ended, unless this call fails. */
-ALLOCATOR_API allocator_status allocator_arena_create_over(allocator_device device, void* memory, size_t size, void (*release)(void* context), void* context, allocator_arena** arena);
+ *  nothing there, and touches them only to zero or reallocate a block. `release`, which may be
+ * null, is called with `context` when the arena has ended, unless this call fails. */
+ALLOCATOR_API allocator_status allocator_arena_create_over(allocator_device device, void* memory,
+                                                           size_t size,
+                                                           void (*release)(void* context),
+                                                           void* context, allocator_arena** arena);
 
 /** Gives a new reference to the process's own arena for `device`, which the hooks use too. */
 ALLOCATOR_API allocator_status allocator_arena_default(allocator_device device,
@@ -220,32 +223,41 @@ ALLOCATOR_API void allocator_free(allocator_arena* arena, void* block, allocator
 /* ---- Stream order ----
  *
  * A block may be used at once on the stream that it was allocated on, and freed while that work is
- * queued. The arena keeps no stream's handle after a call returns. A stream that is capturing a graph
- * is refused, except by a free. For pageable memory the first three do nothing. */
+ * queued. The arena keeps no stream's handle after a call returns. A stream that is capturing a
+ * graph is refused, except by a free. For pageable memory the first three do nothing. */
 
 /** Says that `stream` uses the block too. It is not reused until all the work that is queued there
  *  by the time of its free has ended. */
-ALLOCATOR_API allocator_status allocator_record_stream(allocator_arena* arena, void* block, allocator_stream stream);
+ALLOCATOR_API allocator_status allocator_record_stream(allocator_arena* arena, void* block,
+                                                       allocator_stream stream);
 
 /** The same for the work that has been queued on `stream` so far, such as a copy. */
-ALLOCATOR_API allocator_status allocator_record_work(allocator_arena* arena, void* block, allocator_stream stream);
+ALLOCATOR_API allocator_status allocator_record_work(allocator_arena* arena, void* block,
+                                                     allocator_stream stream);
 
-/** Holds back `stream`, or with ALLOCATOR_STREAM_UNKNOWN the caller, until the block's recorded work
- *  has ended, and that of its own stream so far. `own` is that stream if it is known to exist still,
- *  which is cheapest; else ALLOCATOR_STREAM_OWN; or ALLOCATOR_STREAM_UNKNOWN not to wait for it. */
-ALLOCATOR_API allocator_status allocator_order_after(allocator_arena* arena, void* block, allocator_stream own, allocator_stream stream);
+/** Holds back `stream`, or with ALLOCATOR_STREAM_UNKNOWN the caller, until the block's recorded
+ * work has ended, and that of its own stream so far. `own` is that stream if it is known to exist
+ * still, which is cheapest; else ALLOCATOR_STREAM_OWN; or ALLOCATOR_STREAM_UNKNOWN not to wait for
+ * it. */
+ALLOCATOR_API allocator_status allocator_order_after(allocator_arena* arena, void* block,
+                                                     allocator_stream own, allocator_stream stream);
 
-/** Copies in the order of `stream`, which is on the side that is not host memory: the destination, if
- *  neither is. On return the copy has finished with pageable memory, and with memory that the stream's
- *  driver does not know. On the rest it is queued: follow it with allocator_record_work(). */
-ALLOCATOR_API allocator_status allocator_copy(allocator_device to_device, void* to, allocator_device from_device, const void* from, size_t size, allocator_stream stream);
+/** Copies in the order of `stream`, which is on the side that is not host memory: the destination,
+ * if neither is. On return the copy has finished with pageable memory, and with memory that the
+ * stream's driver does not know. On the rest it is queued: follow it with allocator_record_work().
+ */
+ALLOCATOR_API allocator_status allocator_copy(allocator_device to_device, void* to,
+                                              allocator_device from_device, const void* from,
+                                              size_t size, allocator_stream stream);
 
 /** Waits for `stream`, or with ALLOCATOR_STREAM_UNKNOWN for the whole device. */
-ALLOCATOR_API allocator_status allocator_synchronize(allocator_device device, allocator_stream stream);
+ALLOCATOR_API allocator_status allocator_synchronize(allocator_device device,
+                                                     allocator_stream stream);
 
 /** Gives a new reference to the pinned arena that copies between a GPU and pageable memory go
  *  through. Its limit, 4 MiB at first, bounds that staging. */
-ALLOCATOR_API allocator_status allocator_arena_staging(allocator_device device, allocator_arena** arena);
+ALLOCATOR_API allocator_status allocator_arena_staging(allocator_device device,
+                                                       allocator_arena** arena);
 
 /* ---- Other people's memory ---- */
 
@@ -256,19 +268,20 @@ typedef enum allocator_direction {
 } allocator_direction;
 
 /** A kind of memory that the host cannot touch. Zero it first. Each function gets `context` and the
- *  device's index, may be called from any thread, must not call us back, and returns zero for success.
- *  Streams are told apart by their handles, and the null stream must always exist. */
+ *  device's index, may be called from any thread, must not call us back, and returns zero for
+ * success. Streams are told apart by their handles, and the null stream must always exist. */
 typedef struct allocator_backend {
   size_t struct_size;
   void* context;
   int32_t device_count;
   uint64_t memory_bytes; /* of each device; zero if it is not known */
-  size_t alignment;      /* of what `allocate` gives: a power of two from 64 to 2 MiB, or 0 for 64 */
+  size_t alignment; /* of what `allocate` gives: a power of two from 64 to 2 MiB, or 0 for 64 */
   int (*allocate)(void* context, int index, size_t size, void** memory);
   void (*free)(void* context, int index, void* memory, size_t size);
 
   /* The rest may be null. */
-  int (*copy)(void* context, int index, void* to, const void* from, size_t size, allocator_direction direction, allocator_stream stream);
+  int (*copy)(void* context, int index, void* to, const void* from, size_t size,
+              allocator_direction direction, allocator_stream stream);
   int (*zero)(void* context, int index, void* memory, size_t size, allocator_stream stream);
   /* Waits for all streams. Without it, no work is ever taken to be pending. */
   int (*synchronize)(void* context, int index);
@@ -280,9 +293,11 @@ typedef struct allocator_backend {
   void (*destroy_event)(void* context, int index, void* event);
 } allocator_backend;
 
-/** From now on "NAME:N" is a device, in Python too. The name has up to 32 lower-case letters, digits
- *  and underscores. The table is copied, and its functions must stay for good. */
-ALLOCATOR_API allocator_status allocator_register_backend(const char* name, const allocator_backend* backend, allocator_device_kind* kind);
+/** From now on "NAME:N" is a device, in Python too. The name has up to 32 lower-case letters,
+ * digits and underscores. The table is copied, and its functions must stay for good. */
+ALLOCATOR_API allocator_status allocator_register_backend(const char* name,
+                                                          const allocator_backend* backend,
+                                                          allocator_device_kind* kind);
 
 /* ---- Planning ----
  *

@@ -79,7 +79,9 @@ class Buffer {
   void* data() const noexcept { return data_; }
   size_t size() const noexcept { return size_; }
 
-  void record_stream(allocator_stream stream) const { check(allocator_record_stream(arena_, data_, stream)); }
+  void record_stream(allocator_stream stream) const {
+    check(allocator_record_stream(arena_, data_, stream));
+  }
 
   /// Keeps the bytes and the alignment; data() may change.
   void resize(size_t size) {

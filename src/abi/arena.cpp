@@ -17,13 +17,18 @@ allocator_status allocator_arena_create(allocator_device device,
   });
 }
 
-allocator_status allocator_arena_create_over(allocator_device device, void* memory, size_t size, void (*release)(void*), void* context, allocator_arena** arena) {
+allocator_status allocator_arena_create_over(allocator_device device, void* memory, size_t size,
+                                             void (*release)(void*), void* context,
+                                             allocator_arena** arena) {
   return guarded([&] {
     required(arena, "arena");
     const uintptr_t begin = as_address(required(memory, "memory"));
-    if (size > kAddressSpace || begin > UINTPTR_MAX - 2 * kAddressSpace) reject("the region is too large");
-    auto backend = device == ALLOCATOR_CPU ? TableBackend::for_plain_memory() : open_backend(device, ALLOCATOR_SWITCH_OFF);
-    Arena* made = Arena::create(device, ALLOCATOR_ARENA_OPTIONS_INIT, std::move(backend), {begin, begin + size});
+    if (size > kAddressSpace || begin > UINTPTR_MAX - 2 * kAddressSpace)
+      reject("the region is too large");
+    auto backend = device == ALLOCATOR_CPU ? TableBackend::for_plain_memory()
+                                           : open_backend(device, ALLOCATOR_SWITCH_OFF);
+    Arena* made = Arena::create(device, ALLOCATOR_ARENA_OPTIONS_INIT, std::move(backend),
+                                {begin, begin + size});
     made->call_at_end(release, context);
     *arena = wrap(made);
   });

@@ -50,7 +50,8 @@ allocator_status allocator_device_describe(allocator_device device, allocator_de
   });
 }
 
-allocator_status allocator_register_backend(const char* name, const allocator_backend* backend, allocator_device_kind* kind) {
+allocator_status allocator_register_backend(const char* name, const allocator_backend* backend,
+                                            allocator_device_kind* kind) {
   return guarded([&] {
     allocator_backend table{};
     std::memcpy(&table, backend, common_size(backend, "backend"));

@@ -14,29 +14,39 @@ Stream named(Stream stream) {
 
 }  // namespace
 
-allocator_status allocator_record_stream(allocator_arena* arena, void* block, allocator_stream stream) {
-  return guarded([&] { unwrap(required(arena, "arena"))->record_stream(as_address(block), named(stream)); });
+allocator_status allocator_record_stream(allocator_arena* arena, void* block,
+                                         allocator_stream stream) {
+  return guarded(
+      [&] { unwrap(required(arena, "arena"))->record_stream(as_address(block), named(stream)); });
 }
 
-allocator_status allocator_record_work(allocator_arena* arena, void* block, allocator_stream stream) {
-  return guarded([&] { unwrap(required(arena, "arena"))->record_work(as_address(block), named(stream)); });
+allocator_status allocator_record_work(allocator_arena* arena, void* block,
+                                       allocator_stream stream) {
+  return guarded(
+      [&] { unwrap(required(arena, "arena"))->record_work(as_address(block), named(stream)); });
 }
 
-allocator_status allocator_order_after(allocator_arena* arena, void* block, allocator_stream own, allocator_stream stream) {
-  return guarded([&] { unwrap(required(arena, "arena"))->order_after(as_address(block), own, named(stream)); });
+allocator_status allocator_order_after(allocator_arena* arena, void* block, allocator_stream own,
+                                       allocator_stream stream) {
+  return guarded([&] {
+    unwrap(required(arena, "arena"))->order_after(as_address(block), own, named(stream));
+  });
 }
 
-allocator_status allocator_copy(allocator_device to_device, void* to, allocator_device from_device, const void* from, size_t size, allocator_stream stream) {
+allocator_status allocator_copy(allocator_device to_device, void* to, allocator_device from_device,
+                                const void* from, size_t size, allocator_stream stream) {
   return guarded([&] {
     if (named(stream) == ALLOCATOR_STREAM_UNKNOWN) reject("a copy needs a stream");
     if (size > PTRDIFF_MAX) reject("the size is negative, or the result of an overflow");
     if (size == 0) return;
-    copy_between({to_device, as_address(required(to, "to"))}, {from_device, as_address(required(from, "from"))}, size, stream);
+    copy_between({to_device, as_address(required(to, "to"))},
+                 {from_device, as_address(required(from, "from"))}, size, stream);
   });
 }
 
 allocator_status allocator_synchronize(allocator_device device, allocator_stream stream) {
-  return guarded([&] { Registry::instance().default_arena(device)->backend().synchronize(named(stream)); });
+  return guarded(
+      [&] { Registry::instance().default_arena(device)->backend().synchronize(named(stream)); });
 }
 
 allocator_status allocator_arena_staging(allocator_device device, allocator_arena** arena) {

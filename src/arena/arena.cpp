@@ -49,7 +49,9 @@ uintptr_t Arena::allocate(size_t size, size_t alignment, Client client, Stream s
 uintptr_t Arena::allocate_zeroed(size_t size, size_t alignment, Client client, Stream stream) {
   if (size == 0) return empty_block_;
   if (ordered_ != nullptr) {
-    return allocate_filled(size, alignment, client, stream, [&](uintptr_t address, Stream on) { backend_->zero({address, address + size}, on); });
+    return allocate_filled(size, alignment, client, stream, [&](uintptr_t address, Stream on) {
+      backend_->zero({address, address + size}, on);
+    });
   }
   Request request{size, alignment, stream, true};
   uintptr_t address = try_allocate(size, alignment, client);
@@ -97,7 +99,8 @@ uintptr_t Arena::reallocate(uintptr_t address, size_t size, size_t alignment, Cl
   return copy;
 }
 
-void Arena::tell_resized(uintptr_t from, uintptr_t to, const Request& request, Client client) noexcept {
+void Arena::tell_resized(uintptr_t from, uintptr_t to, const Request& request,
+                         Client client) noexcept {
   for (Observer* observer : observers_) {
     observer->freed(from);
     observer->allocated(to, request, client);
@@ -221,9 +224,10 @@ void Arena::refuse(size_t size, Refusal refusal) {
                   format_size(static_cast<size_t>(ledger_.live_bytes())) + " live, " +
                   format_size(pages.reserved_bytes()) + " reserved, " +
                   (pages.limit() == SIZE_MAX ? "no limit" : "limit " + format_size(pages.limit())) +
-                  (refusal == Refusal::system ? "; the system refused" + (detail.empty() ? "" : ": " + detail)
-                   : only_pages_exceed        ? "; memory is reserved in whole pages"
-                                              : ""));
+                  (refusal == Refusal::system
+                       ? "; the system refused" + (detail.empty() ? "" : ": " + detail)
+                   : only_pages_exceed ? "; memory is reserved in whole pages"
+                                       : ""));
 }
 
 /// Also brings the arena's live bytes up to date with the thread's, which keeps the peak exact.

@@ -31,11 +31,12 @@ namespace allocator::core {
 class Arena {
  public:
   /// Unless `given` is empty, it is all the memory that the arena serves.
-  static Arena* create(Device device, const allocator_arena_options& options, std::unique_ptr<Backend> backend, Interval given = {});
+  static Arena* create(Device device, const allocator_arena_options& options,
+                       std::unique_ptr<Backend> backend, Interval given = {});
   void call_at_end(void (*function)(void*), void* context) noexcept {
- at_end_.function = function;
- at_end_.context = context;
-}
+    at_end_.function = function;
+    at_end_.context = context;
+  }
   void retain() noexcept { references_.fetch_add(1, std::memory_order_relaxed); }
   void release() noexcept;
 
@@ -106,11 +107,14 @@ class Arena {
     Arena& arena_;
   };
 
-  Arena(Device device, const allocator_arena_options& options, std::unique_ptr<Backend> backend, Interval given);
+  Arena(Device device, const allocator_arena_options& options, std::unique_ptr<Backend> backend,
+        Interval given);
   ~Arena() = default;
 
-  uintptr_t allocate_filled(size_t size, size_t alignment, Client client, Stream stream, const std::function<void(uintptr_t, Stream)>& fill);
-  uintptr_t reallocate_ordered(uintptr_t address, size_t size, size_t alignment, Client client, Stream stream);
+  uintptr_t allocate_filled(size_t size, size_t alignment, Client client, Stream stream,
+                            const std::function<void(uintptr_t, Stream)>& fill);
+  uintptr_t reallocate_ordered(uintptr_t address, size_t size, size_t alignment, Client client,
+                               Stream stream);
 
   // With the lock held:
   uintptr_t allocate(Request& request, Client client);

@@ -36,7 +36,8 @@ uintptr_t Arena::allocate_filled(size_t size, size_t alignment, Client client, S
   return address;
 }
 
-uintptr_t Arena::reallocate_ordered(uintptr_t address, size_t size, size_t alignment, Client client, Stream stream) {
+uintptr_t Arena::reallocate_ordered(uintptr_t address, size_t size, size_t alignment, Client client,
+                                    Stream stream) {
   size_t kept;
   {
     const Call call(*this);
@@ -50,10 +51,13 @@ uintptr_t Arena::reallocate_ordered(uintptr_t address, size_t size, size_t align
       return address;
     }
   }
-  const uintptr_t moved = size == 0 ? empty_block_ : allocate_filled(size, alignment, client, stream, [&](uintptr_t to, Stream on) {
-    order_after(address, ALLOCATOR_STREAM_OWN, backend_->capabilities().host_access ? kHost : on);
-    backend_->copy(to, address, kept, on);
-  });
+  const uintptr_t moved =
+      size == 0 ? empty_block_
+                : allocate_filled(size, alignment, client, stream, [&](uintptr_t to, Stream on) {
+                    order_after(address, ALLOCATOR_STREAM_OWN,
+                                backend_->capabilities().host_access ? kHost : on);
+                    backend_->copy(to, address, kept, on);
+                  });
   free(address, stream);
   return moved;
 }

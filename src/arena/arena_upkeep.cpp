@@ -15,7 +15,8 @@ double checked_delay(double seconds) {
 
 }  // namespace
 
-Arena::Arena(Device device, const allocator_arena_options& options, std::unique_ptr<Backend> backend, Interval given)
+Arena::Arena(Device device, const allocator_arena_options& options,
+             std::unique_ptr<Backend> backend, Interval given)
     : device_(device),
       backend_(std::move(backend)),
       debug_(options.debug != 0),
@@ -35,8 +36,10 @@ Arena::Arena(Device device, const allocator_arena_options& options, std::unique_
   }
 }
 
-Arena* Arena::create(Device device, const allocator_arena_options& options, std::unique_ptr<Backend> backend, Interval given) {
-  return Registry::instance().adopt(std::unique_ptr<Arena>(new Arena(device, options, std::move(backend), given)));
+Arena* Arena::create(Device device, const allocator_arena_options& options,
+                     std::unique_ptr<Backend> backend, Interval given) {
+  return Registry::instance().adopt(
+      std::unique_ptr<Arena>(new Arena(device, options, std::move(backend), given)));
 }
 
 void Arena::release() noexcept {
@@ -46,8 +49,13 @@ void Arena::release() noexcept {
 allocator_arena_options Arena::options() {
   const std::lock_guard<Lock> guard(lock_);
   const Pages& pages = heap_.pages();
-  return {sizeof(allocator_arena_options), pages.limit(), idle_delay_, pages.huge_pages(),
-          debug_, backend_->capabilities().placement == Placement::whole_regions ? ALLOCATOR_SWITCH_OFF : ALLOCATOR_SWITCH_ON};
+  return {sizeof(allocator_arena_options),
+          pages.limit(),
+          idle_delay_,
+          pages.huge_pages(),
+          debug_,
+          backend_->capabilities().placement == Placement::whole_regions ? ALLOCATOR_SWITCH_OFF
+                                                                         : ALLOCATOR_SWITCH_ON};
 }
 
 void Arena::set_limit(size_t limit) {
@@ -65,7 +73,8 @@ void Arena::set_limit(size_t limit) {
 
 void Arena::set_idle_delay(double seconds) {
   const Call call(*this);
-  if (ordered_ != nullptr && std::isfinite(seconds)) reject("this arena gives idle memory back only when it is trimmed or runs out");
+  if (ordered_ != nullptr && std::isfinite(seconds))
+    reject("this arena gives idle memory back only when it is trimmed or runs out");
   idle_delay_ = checked_delay(seconds);
   tended_ = false;  // so that the registry is told, and plans anew
 }

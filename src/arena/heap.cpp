@@ -17,19 +17,24 @@ size_t rounded(const Request& request) { return align_up(request.size, Ranges::k
 }  // namespace
 
 Heap::Heap(Backend& backend, Interval given)
-    : backend_(backend), placement_(backend.capabilities().placement), is_given_(given.begin != 0), pages_(backend) {
+    : backend_(backend),
+      placement_(backend.capabilities().placement),
+      is_given_(given.begin != 0),
+      pages_(backend) {
   add_pool();
   if (!is_given_) return;
   const size_t alignment = backend.capabilities().alignment;
   given = {align_up(given.begin, alignment), align_down(given.end, alignment)};
-  if (given.empty()) reject("the region has no room for a block aligned to " + std::to_string(alignment));
+  if (given.empty())
+    reject("the region has no room for a block aligned to " + std::to_string(alignment));
   Region* region = pages_.add_given_region(given);
   region->first_range = ranges_of(*region).add(region, given);
 }
 
 Zone Heap::zone_for(size_t size, Effort effort) const noexcept {
   if (placement_ == Placement::device_pages || is_given_) return Zone::large;
-  if (placement_ == Placement::whole_regions) return size <= kHugePage / 2 ? Zone::medium : Zone::large;
+  if (placement_ == Placement::whole_regions)
+    return size <= kHugePage / 2 ? Zone::medium : Zone::large;
   if (size <= kLargestFine || effort == Effort::squeeze || pages_.stays_tiny_with(size)) {
     return Zone::fine;
   }
@@ -154,7 +159,8 @@ Region* Heap::add_paged_region(Zone zone, size_t block_size) {
 Region* Heap::add_whole_region(Request& request, Zone zone, size_t block_size) {
   size_t size = align_up(block_size, backend_.capabilities().fine_page);
   if (zone == Zone::medium && request.effort != Effort::squeeze) size = std::max(size, kHugePage);
-  if (!is_given_ && size <= pages_.limit() - pages_.reserved_bytes()) return pages_.add_region(size, size, zone);
+  if (!is_given_ && size <= pages_.limit() - pages_.reserved_bytes())
+    return pages_.add_region(size, size, zone);
   request.refusal = Refusal::limit;
   return nullptr;
 }
@@ -162,12 +168,15 @@ Region* Heap::add_whole_region(Request& request, Zone zone, size_t block_size) {
 bool Heap::extend(Request& request, Zone zone, size_t alignment) {
   const size_t block_size = rounded(request) + alignment - Ranges::kGrain;
   request.refusal = Refusal::system;
-  Region* region = placement_ == Placement::whole_regions ? add_whole_region(request, zone, block_size) : add_paged_region(zone, block_size);
+  Region* region = placement_ == Placement::whole_regions
+                       ? add_whole_region(request, zone, block_size)
+                       : add_paged_region(zone, block_size);
   if (region == nullptr) return false;
   request.refusal = Refusal::none;
   region->pool = request.pool;
   try {
-    if (placement_ == Placement::host_pages && !AddressMap::prepare(region->addresses)) throw std::bad_alloc();
+    if (placement_ == Placement::host_pages && !AddressMap::prepare(region->addresses))
+      throw std::bad_alloc();
     region->first_range = ranges_of(*region).add(region, region->addresses);
   } catch (...) {
     pages_.remove_region(region);

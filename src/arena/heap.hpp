@@ -44,7 +44,9 @@ class Heap {
  private:
   using Zones = std::array<Ranges, 3>;
 
-  Ranges& ranges_of(size_t pool, Zone zone) noexcept { return (*pools_[pool])[static_cast<size_t>(zone)]; }
+  Ranges& ranges_of(size_t pool, Zone zone) noexcept {
+    return (*pools_[pool])[static_cast<size_t>(zone)];
+  }
   Ranges& ranges_of(const Region& region) noexcept { return ranges_of(region.pool, region.zone); }
   Range* place(Request& request, Zone zone, size_t alignment, size_t phase);
   Region* add_paged_region(Zone zone, size_t block_size);

@@ -11,7 +11,8 @@ namespace allocator::core {
 /// Who asked for a block.
 enum class Client : uint32_t { direct, numpy, torch, onnxruntime, cupy };
 
-constexpr std::array<const char*, 5> kClientNames = {"direct", "numpy", "torch", "onnxruntime", "cupy"};
+constexpr std::array<const char*, 5> kClientNames = {"direct", "numpy", "torch", "onnxruntime",
+                                                     "cupy"};
 
 struct Usage {
   uint64_t allocated_bytes = 0;

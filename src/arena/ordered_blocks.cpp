@@ -12,14 +12,21 @@ constexpr size_t kMostPools = 64;
 }  // namespace
 
 OrderedBlocks::OrderedBlocks(Backend& backend, Heap& heap)
-    : backend_(backend), heap_(heap), capabilities_(backend.capabilities()), memory_bytes_(backend.memory_bytes()), streams_(backend) {}
+    : backend_(backend),
+      heap_(heap),
+      capabilities_(backend.capabilities()),
+      memory_bytes_(backend.memory_bytes()),
+      streams_(backend) {}
 
 uintptr_t OrderedBlocks::take(Request& request, Client client) {
-  std::list<Block> node{{nullptr, request.size, client, {streams_.sight(request.stream, client)}, {}}};
+  std::list<Block> node{
+      {nullptr, request.size, client, {streams_.sight(request.stream, client)}, {}}};
   Block& block = node.front();
   const bool unknown = request.stream == ALLOCATOR_STREAM_UNKNOWN;
   if (!unknown && backend_.is_capturing(request.stream)) {
-    reject("the stream is capturing a graph, which would keep using the block after its free; allocate before the capture");
+    reject(
+        "the stream is capturing a graph, which would keep using the block after its free; "
+        "allocate before the capture");
   }
   // A framework that names no stream orders its own work. Another caller may not.
   if (unknown && client == Client::direct) add_use(block, block.own.lane, kUntilFreed);
@@ -67,7 +74,8 @@ void OrderedBlocks::give_back(Block& block, Stream stream) noexcept {
   Use& last_free = pools_[block.range->region->pool].last_free;
   const auto is_pending = [&](const Use& use) { return !streams_.is_known_passed(use); };
   const bool at_home = block.own.lane == last_free.lane;
-  if (capabilities_.asynchronous && (!at_home || std::any_of(block.uses.begin(), block.uses.end(), is_pending))) {
+  if (capabilities_.asynchronous &&
+      (!at_home || std::any_of(block.uses.begin(), block.uses.end(), is_pending))) {
     return withheld_.splice(withheld_.end(), live_, node);
   }
   last_free.tick = now;
@@ -103,7 +111,8 @@ void OrderedBlocks::order_after(Block& block, Stream own, Stream stream) {
   if (own == ALLOCATOR_STREAM_UNKNOWN || block.own.lane == waiter) return;
   const Use so_far{block.own.lane, streams_.now()};
   // In another thread, the handle of a per-thread stream is another stream's.
-  if (own != ALLOCATOR_STREAM_OWN && streams_.sight(own, block.client) == block.own.lane) streams_.mark(*block.own.lane, own);
+  if (own != ALLOCATOR_STREAM_OWN && streams_.sight(own, block.client) == block.own.lane)
+    streams_.mark(*block.own.lane, own);
   streams_.wait_for(so_far, stream);
 }
 
@@ -124,7 +133,9 @@ size_t OrderedBlocks::pool_of(const LanePointer& lane) {
   }
   collect();
   size_t chosen = 0;
-  while (chosen < pools_.size() && !(pools_[chosen].blocks == 0 && streams_.has_passed(pools_[chosen].last_free))) ++chosen;
+  while (chosen < pools_.size() &&
+         !(pools_[chosen].blocks == 0 && streams_.has_passed(pools_[chosen].last_free)))
+    ++chosen;
   if (chosen == kMostPools) {
     settle();
     chosen = next_reassigned_++ % kMostPools;
@@ -180,7 +191,8 @@ void OrderedBlocks::add_use(Block& block, LanePointer lane, Tick tick) {
     return;
   }
   const auto has_ended = [&](const Use& use) { return streams_.is_known_passed(use); };
-  block.uses.erase(std::remove_if(block.uses.begin(), block.uses.end(), has_ended), block.uses.end());
+  block.uses.erase(std::remove_if(block.uses.begin(), block.uses.end(), has_ended),
+                   block.uses.end());
   block.uses.push_back({std::move(lane), tick});
 }
 
@@ -208,7 +220,8 @@ bool OrderedBlocks::collect() {
 /// Waits for the device, if any memory that is not live may still be in use.
 void OrderedBlocks::settle() {
   const auto is_busy = [&](const Pool& pool) { return !streams_.is_known_passed(pool.last_free); };
-  if (!withheld_.empty() || std::any_of(pools_.begin(), pools_.end(), is_busy)) streams_.synchronize();
+  if (!withheld_.empty() || std::any_of(pools_.begin(), pools_.end(), is_busy))
+    streams_.synchronize();
   for (; !withheld_.empty(); withheld_.pop_front()) end(withheld_.front());
 }
 

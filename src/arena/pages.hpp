@@ -53,7 +53,9 @@ class Pages {
   /// Whether the process has no huge page of its own, and would still be small with `size` more.
   bool stays_tiny_with(size_t size) const noexcept;
 
-  size_t reserved_bytes() const noexcept { return fine_.backed + huge_.backed + whole_bytes_ - missing_bytes_; }
+  size_t reserved_bytes() const noexcept {
+    return fine_.backed + huge_.backed + whole_bytes_ - missing_bytes_;
+  }
   size_t idle_bytes() const noexcept { return reserved_bytes() - used_bytes(); }
   bool hoards_addresses() const noexcept { return idle_bytes() > capabilities_.most_idle_bytes; }
   size_t peak_reserved_bytes() const noexcept { return peak_reserved_; }

@@ -50,7 +50,8 @@ void Registry::forget_defaults(Vendor vendor) {
   {
     const std::lock_guard<std::mutex> guard(mutex_);
     for (auto& [key, arena] : defaults_) {
-      if (arena != nullptr && vendor_of(key.first) == vendor) forgotten.push_back(std::exchange(arena, nullptr));
+      if (arena != nullptr && vendor_of(key.first) == vendor)
+        forgotten.push_back(std::exchange(arena, nullptr));
     }
   }
   for (Arena* arena : forgotten) arena->release();

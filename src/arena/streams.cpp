@@ -66,7 +66,8 @@ void Streams::synchronize() {
 
 Lane* Streams::cover(const Use& use) {
   Lane& lane = *use.lane;
-  if (!is_marked(lane, use.tick) && lane.id == kDefaultStreamId) mark(lane, ALLOCATOR_STREAM_DEFAULT);
+  if (!is_marked(lane, use.tick) && lane.id == kDefaultStreamId)
+    mark(lane, ALLOCATOR_STREAM_DEFAULT);
   if (is_marked(lane, use.tick)) return &lane;
   lane.is_wanted = true;
   if (!is_marked(*whole_device_, use.tick)) add_mark(*whole_device_, backend_.record_all());
@@ -84,12 +85,14 @@ void Streams::add_mark(Lane& lane, Event event) {
 }
 
 void Streams::poll(Lane& lane) {
-  while (!lane.marks.empty() && backend_.has_passed(lane.marks.front().event)) pass(lane, lane.marks.front().tick);
+  while (!lane.marks.empty() && backend_.has_passed(lane.marks.front().event))
+    pass(lane, lane.marks.front().tick);
 }
 
 void Streams::pass(Lane& lane, Tick tick) noexcept {
   lane.passed = std::max(lane.passed, tick);
-  for (; !lane.marks.empty() && lane.marks.front().tick <= tick; lane.marks.pop_front()) backend_.discard(lane.marks.front().event);
+  for (; !lane.marks.empty() && lane.marks.front().tick <= tick; lane.marks.pop_front())
+    backend_.discard(lane.marks.front().event);
 }
 
 /// Those that no block refers to, each time their number has doubled.

@@ -42,15 +42,16 @@ struct Use {
 };
 
 /// Learns when queued work has ended, without ever keeping a stream's handle: a stream may be
-/// destroyed at any time, so its handle is used only during a call that brought it. The exception is
-/// the default stream. Otherwise an event over the whole device stands in, or failing that a
+/// destroyed at any time, so its handle is used only during a call that brought it. The exception
+/// is the default stream. Otherwise an event over the whole device stands in, or failing that a
 /// synchronisation. Not thread-safe.
 class Streams {
  public:
   explicit Streams(Backend& backend) : backend_(backend) {}
   ~Streams();
 
-  /// For a handle that the caller has just passed. Each client has its own lane for unknown streams.
+  /// For a handle that the caller has just passed. Each client has its own lane for unknown
+  /// streams.
   LanePointer sight(Stream stream, Client client);
   /// Has an event stand for all the work on it so far, if the backend has events.
   void mark(Lane& lane, Stream stream);
@@ -71,7 +72,9 @@ class Streams {
   void synchronize();
 
  private:
-  static bool is_marked(const Lane& lane, Tick tick) noexcept { return !lane.marks.empty() && lane.marks.back().tick >= tick; }
+  static bool is_marked(const Lane& lane, Tick tick) noexcept {
+    return !lane.marks.empty() && lane.marks.back().tick >= tick;
+  }
   /// The lane whose marks cover the use, after making one if that can be done; else null.
   Lane* cover(const Use& use);
   void add_mark(Lane& lane, Event event);

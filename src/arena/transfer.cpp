@@ -19,7 +19,10 @@ Backend& backend_of(Device device) { return Registry::instance().default_arena(d
 /// A block of the staging arena. Work that is queued on it keeps it after it has gone out of scope.
 struct Stage {
   Stage(Arena& arena, size_t size, Stream stream)
-      : arena(arena), size(size), stream(stream), address(arena.allocate(size, ALLOCATOR_MIN_ALIGNMENT, Client::direct, stream)) {}
+      : arena(arena),
+        size(size),
+        stream(stream),
+        address(arena.allocate(size, ALLOCATOR_MIN_ALIGNMENT, Client::direct, stream)) {}
   Stage(const Stage&) = delete;
   ~Stage() { arena.free(address, stream); }
 
@@ -35,14 +38,16 @@ void copy_staged(Place to, Place from, size_t size, Stream stream) {
   const bool is_upload = is_on_host(from.device);
   const Device gpu = is_upload ? to.device : from.device;
   Arena& arena = *Registry::instance().staging_arena(pinned_beside(gpu));
-  const size_t piece = std::clamp<size_t>(align_down(arena.options().limit / 4, 64 * KiB), 64 * KiB, 4 * MiB);
+  const size_t piece =
+      std::clamp<size_t>(align_down(arena.options().limit / 4, 64 * KiB), 64 * KiB, 4 * MiB);
   arena.backend().identify(stream);  // refuses after a fork, when the mutex may be held for good
   const std::lock_guard<std::mutex> turn(arena.staging_mutex());
 
   for (size_t done = 0; done < size && is_upload; done += piece) {
     const Stage stage(arena, std::min(piece, size - done), stream);
     std::memcpy(as_pointer(stage.address), as_pointer(from.address + done), stage.size);
-    arena.backend().transfer(to.address + done, stage.address, stage.size, ALLOCATOR_TO_DEVICE, stream);
+    arena.backend().transfer(to.address + done, stage.address, stage.size, ALLOCATOR_TO_DEVICE,
+                             stream);
   }
   // The next piece comes down while the last is copied out.
   std::unique_ptr<Stage> arriving;
@@ -50,7 +55,8 @@ void copy_staged(Place to, Place from, size_t size, Stream stream) {
     const std::unique_ptr<Stage> arrived = std::move(arriving);
     if (done < size) {
       arriving = std::make_unique<Stage>(arena, std::min(piece, size - done), stream);
-      arena.backend().transfer(arriving->address, from.address + done, arriving->size, ALLOCATOR_TO_HOST, stream);
+      arena.backend().transfer(arriving->address, from.address + done, arriving->size,
+                               ALLOCATOR_TO_HOST, stream);
       arena.record_work(arriving->address, stream);
     }
     if (arrived == nullptr) continue;
@@ -79,15 +85,20 @@ void copy_between(Place to, Place from, size_t size, Stream stream) {
     std::memmove(as_pointer(to.address), as_pointer(from.address), size);
     return;
   }
-  if (to.device == from.device && to.address < from.address + size && from.address < to.address + size) {
+  if (to.device == from.device && to.address < from.address + size &&
+      from.address < to.address + size) {
     reject("the two sides of a copy on " + device_name(to.device) + " overlap");
   }
-  const auto [device, other] = is_on_host(to.device) ? std::pair(from.device, to.device) : std::pair(to.device, from.device);
+  const auto [device, other] =
+      is_on_host(to.device) ? std::pair(from.device, to.device) : std::pair(to.device, from.device);
   Backend& backend = backend_of(device);
   backend.check_stream(stream);
-  if (backend.is_capturing(stream)) reject("the stream is capturing a graph; copy before or after the capture");
+  if (backend.is_capturing(stream))
+    reject("the stream is capturing a graph; copy before or after the capture");
 
-  const Direction direction = !is_on_host(other) ? ALLOCATOR_WITHIN_DEVICE : other == to.device ? ALLOCATOR_TO_HOST : ALLOCATOR_TO_DEVICE;
+  const Direction direction = !is_on_host(other)   ? ALLOCATOR_WITHIN_DEVICE
+                              : other == to.device ? ALLOCATOR_TO_HOST
+                                                   : ALLOCATOR_TO_DEVICE;
   if (device == other || (vendor_of(device) && vendor_of(device) == vendor_of(other))) {
     backend.transfer(to.address, from.address, size, direction, stream);
   } else if (!is_on_host(other)) {

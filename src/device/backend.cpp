@@ -22,12 +22,14 @@ allocator_switch switch_in_environment() {
 std::unique_ptr<Backend> open_gpu(Device device, int64_t virtual_memory) {
   if (virtual_memory == ALLOCATOR_SWITCH_DEFAULT) virtual_memory = switch_in_environment();
   // HIP's mapping is marked beta, and has open reports of corruption.
-  const bool wanted = virtual_memory == ALLOCATOR_SWITCH_ON ||
-                      (virtual_memory == ALLOCATOR_SWITCH_DEFAULT && vendor_of(device) == Vendor::cuda);
+  const bool wanted =
+      virtual_memory == ALLOCATOR_SWITCH_ON ||
+      (virtual_memory == ALLOCATOR_SWITCH_DEFAULT && vendor_of(device) == Vendor::cuda);
   if (wanted && !is_pinned(device)) {
     auto mapped = std::make_unique<MappedBackend>(device);
     if (mapped->prepare()) return mapped;
-    if (virtual_memory == ALLOCATOR_SWITCH_ON) throw Error(ALLOCATOR_DEVICE_UNAVAILABLE, "it has no virtual memory mapping");
+    if (virtual_memory == ALLOCATOR_SWITCH_ON)
+      throw Error(ALLOCATOR_DEVICE_UNAVAILABLE, "it has no virtual memory mapping");
   }
   return std::make_unique<GpuBackend>(device);
 }

@@ -65,9 +65,9 @@ struct Capabilities {
 
 /// All that differs between kinds of memory. Addresses and pages are separate: a stretch of
 /// addresses is reserved, then opened from its start as far as it is needed, and pages are mapped
-/// and unmapped within the open part. An arena calls the address, page and event functions under its
-/// own lock, and the others from any thread. The defaults describe whole regions on which no work is
-/// ever pending.
+/// and unmapped within the open part. An arena calls the address, page and event functions under
+/// its own lock, and the others from any thread. The defaults describe whole regions on which no
+/// work is ever pending.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -103,7 +103,9 @@ class Backend {
   virtual void copy(uintptr_t to, uintptr_t from, size_t size, Stream stream) = 0;
   virtual void zero(Interval addresses, Stream stream) = 0;
   /// Always by the device, and either side may be host memory that it can reach.
-  virtual void transfer(uintptr_t to, uintptr_t from, size_t size, Direction, Stream stream) { copy(to, from, size, stream); }
+  virtual void transfer(uintptr_t to, uintptr_t from, size_t size, Direction, Stream stream) {
+    copy(to, from, size, stream);
+  }
 
   // Streams and events
 
@@ -123,6 +125,7 @@ class Backend {
 };
 
 /// Throws an Error with the reason if `device` cannot be served.
-std::unique_ptr<Backend> open_backend(Device device, int64_t virtual_memory = ALLOCATOR_SWITCH_DEFAULT);
+std::unique_ptr<Backend> open_backend(Device device,
+                                      int64_t virtual_memory = ALLOCATOR_SWITCH_DEFAULT);
 
 }  // namespace allocator::core

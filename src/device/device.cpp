@@ -183,8 +183,10 @@ bool is_pinned(Device device) noexcept {
 }
 
 Device pinned_beside(Device device) {
-  if (!vendor_of(device)) reject(device_name(device) + " is not on a GPU, and has no pinned memory");
-  const Kind kind = vendor_of(device) == Vendor::cuda ? ALLOCATOR_KIND_CUDA_PINNED : ALLOCATOR_KIND_ROCM_PINNED;
+  if (!vendor_of(device))
+    reject(device_name(device) + " is not on a GPU, and has no pinned memory");
+  const Kind kind =
+      vendor_of(device) == Vendor::cuda ? ALLOCATOR_KIND_CUDA_PINNED : ALLOCATOR_KIND_ROCM_PINNED;
   return ALLOCATOR_DEVICE(kind, ALLOCATOR_DEVICE_INDEX(device));
 }
 
@@ -196,10 +198,13 @@ Kind register_backend(std::string_view name, const allocator_backend& table) {
     reject(quote(name) + " is not 1 to 32 lower-case letters, digits and underscores");
   }
   if (find_kind(name)) reject("there is a kind of device named " + quote(name) + " already");
-  if (registered_count == std::size(registered)) reject("no more kinds of device can be registered");
-  const int events = !!table.record_event + !!table.query_event + !!table.wait_event + !!table.destroy_event;
+  if (registered_count == std::size(registered))
+    reject("no more kinds of device can be registered");
+  const int events =
+      !!table.record_event + !!table.query_event + !!table.wait_event + !!table.destroy_event;
   if (!table.allocate || !table.free) reject("a backend needs allocate and free");
-  if (events != 0 && (events != 4 || !table.synchronize)) reject("a backend with events needs all four functions, and synchronize");
+  if (events != 0 && (events != 4 || !table.synchronize))
+    reject("a backend with events needs all four functions, and synchronize");
   if ((table.alignment & (table.alignment - 1)) != 0 || table.alignment > ALLOCATOR_MAX_ALIGNMENT) {
     reject("a backend's alignment must be a power of two up to 2 MiB");
   }
@@ -209,7 +214,9 @@ Kind register_backend(std::string_view name, const allocator_backend& table) {
   return static_cast<Kind>(kFirstRegistered + registered_count++);
 }
 
-const allocator_backend& registered_backend(Device device) { return registered[(device >> 16) - kFirstRegistered].table; }
+const allocator_backend& registered_backend(Device device) {
+  return registered[(device >> 16) - kFirstRegistered].table;
+}
 
 int32_t dlpack_type(Device device) { return facts_of(device).dlpack_type; }
 

@@ -36,7 +36,8 @@ std::atomic<unsigned> forks{0};
 void* load(Vendor vendor, const std::string& path) {
   std::vector<const char*> names = {"libcuda.so.1"};
   if (vendor == Vendor::rocm) {
-    names = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so", "/opt/rocm/lib/libamdhip64.so"};
+    names = {"libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so",
+             "/opt/rocm/lib/libamdhip64.so"};
   }
   if (!path.empty()) names = {path.c_str()};
   // A copy that a framework has loaded comes first: streams mean nothing to another.
@@ -77,8 +78,10 @@ void Driver::replace(Vendor vendor, const std::string& path) {
   current = {path, nullptr};
 }
 
-Driver::Driver(Vendor vendor, void* library) : vendor_(vendor), library_(library), forks_at_start_(forks) {
-#define ALLOCATOR_RESOLVE(member, cuda, hip, ...) resolve(member, is_hip() ? member.hip_name : member.cuda_name, library);
+Driver::Driver(Vendor vendor, void* library)
+    : vendor_(vendor), library_(library), forks_at_start_(forks) {
+#define ALLOCATOR_RESOLVE(member, cuda, hip, ...) \
+  resolve(member, is_hip() ? member.hip_name : member.cuda_name, library);
   ALLOCATOR_DRIVER_FUNCTIONS(ALLOCATOR_RESOLVE)
 #undef ALLOCATOR_RESOLVE
   call(init, 0u);
@@ -101,13 +104,17 @@ driver_api::Context Driver::context_of(int index) {
 }
 
 bool Driver::is_usable() const noexcept {
-  return !retired_.load(std::memory_order_relaxed) && forks.load(std::memory_order_relaxed) == forks_at_start_;
+  return !retired_.load(std::memory_order_relaxed) &&
+         forks.load(std::memory_order_relaxed) == forks_at_start_;
 }
 
 void Driver::fail(const char* function, int result) const {
-  if (result == kUnusable && retired_) unavailable("the arena's GPU driver is gone: a simulation has begun or ended since");
+  if (result == kUnusable && retired_)
+    unavailable("the arena's GPU driver is gone: a simulation has begun or ended since");
   if (result == kUnusable) {
-    unavailable("the GPU driver was started before a fork, and does not work in the child; start workers with 'spawn'");
+    unavailable(
+        "the GPU driver was started before a fork, and does not work in the child; start workers "
+        "with 'spawn'");
   }
   const char* name = nullptr;
   if (void* find_name = dlsym(library_, is_hip() ? "hipGetErrorName" : "cuGetErrorName")) {

@@ -34,7 +34,8 @@ class Driver : public driver_api::Functions {
   }
 
   template <typename... Parameters, typename... Arguments>
-  int attempt(const driver_api::Function<Parameters...>& function, Arguments... arguments) const noexcept {
+  int attempt(const driver_api::Function<Parameters...>& function,
+              Arguments... arguments) const noexcept {
     return is_usable() ? function.address(arguments...) : kUnusable;
   }
 
@@ -45,7 +46,8 @@ class Driver : public driver_api::Functions {
 
   template <typename Function>
   void check(const Function& function, int result) const {
-    if (result != driver_api::kSuccess) fail(is_hip() ? function.hip_name : function.cuda_name, result);
+    if (result != driver_api::kSuccess)
+      fail(is_hip() ? function.hip_name : function.cuda_name, result);
   }
 
   /// For giving things back, where a failure can be neither reported nor left alone.

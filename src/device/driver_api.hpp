@@ -49,52 +49,58 @@ struct Function {
   int (*address)(Parameters...) = nullptr;
 };
 
-#define ALLOCATOR_DRIVER_FUNCTIONS(X) \
-  X(init, "cuInit", "hipInit", false, unsigned) \
-  X(hip_version, nullptr, "hipRuntimeGetVersion", false, int*) \
-  X(count_devices, "cuDeviceGetCount", "hipGetDeviceCount", false, int*) \
-  X(get_device, "cuDeviceGet", nullptr, false, int*, int) \
-  X(get_attribute, "cuDeviceGetAttribute", nullptr, false, int*, int, int) \
-  X(total_memory, "cuDeviceTotalMem_v2", "hipDeviceTotalMem", false, size_t*, int) \
-  X(can_access_peer, "cuDeviceCanAccessPeer", "hipDeviceCanAccessPeer", false, int*, int, int) \
-  X(retain_context, "cuDevicePrimaryCtxRetain", nullptr, false, Context*, int) \
-  X(current_context, "cuCtxGetCurrent", nullptr, false, Context*) \
-  X(push_context, "cuCtxPushCurrent_v2", nullptr, false, Context) \
-  X(pop_context, "cuCtxPopCurrent_v2", nullptr, false, Context*) \
-  X(current_device, nullptr, "hipGetDevice", false, int*) \
-  X(set_device, nullptr, "hipSetDevice", false, int) \
-  X(exchange_capture_mode, "cuThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode", false, int*) \
-  X(allocate, "cuMemAlloc_v2", "hipMalloc", false, uintptr_t*, size_t) \
-  X(free, "cuMemFree_v2", "hipFree", false, uintptr_t) \
-  X(allocate_pinned, "cuMemHostAlloc", "hipHostMalloc", false, uintptr_t*, size_t, unsigned) \
-  X(free_pinned, "cuMemFreeHost", "hipHostFree", false, uintptr_t) \
-  X(granularity, "cuMemGetAllocationGranularity", "hipMemGetAllocationGranularity", false, size_t*, const AllocationProperties*, int) \
-  X(reserve, "cuMemAddressReserve", "hipMemAddressReserve", false, uintptr_t*, size_t, size_t, uintptr_t, uint64_t) \
-  X(unreserve, "cuMemAddressFree", "hipMemAddressFree", false, uintptr_t, size_t) \
-  X(create, "cuMemCreate", "hipMemCreate", false, Handle*, size_t, const AllocationProperties*, uint64_t) \
-  X(release, "cuMemRelease", "hipMemRelease", false, Handle) \
-  X(map, "cuMemMap", "hipMemMap", false, uintptr_t, size_t, size_t, Handle, uint64_t) \
-  X(unmap, "cuMemUnmap", "hipMemUnmap", false, uintptr_t, size_t) \
-  X(set_access, "cuMemSetAccess", "hipMemSetAccess", false, uintptr_t, size_t, const Access*, size_t) \
-  X(cuda_copy, "cuMemcpyAsync", nullptr, false, uintptr_t, uintptr_t, size_t, void*) \
-  X(hip_copy, nullptr, "hipMemcpyAsync", false, uintptr_t, uintptr_t, size_t, int, void*) \
+#define ALLOCATOR_DRIVER_FUNCTIONS(X)                                                            \
+  X(init, "cuInit", "hipInit", false, unsigned)                                                  \
+  X(hip_version, nullptr, "hipRuntimeGetVersion", false, int*)                                   \
+  X(count_devices, "cuDeviceGetCount", "hipGetDeviceCount", false, int*)                         \
+  X(get_device, "cuDeviceGet", nullptr, false, int*, int)                                        \
+  X(get_attribute, "cuDeviceGetAttribute", nullptr, false, int*, int, int)                       \
+  X(total_memory, "cuDeviceTotalMem_v2", "hipDeviceTotalMem", false, size_t*, int)               \
+  X(can_access_peer, "cuDeviceCanAccessPeer", "hipDeviceCanAccessPeer", false, int*, int, int)   \
+  X(retain_context, "cuDevicePrimaryCtxRetain", nullptr, false, Context*, int)                   \
+  X(current_context, "cuCtxGetCurrent", nullptr, false, Context*)                                \
+  X(push_context, "cuCtxPushCurrent_v2", nullptr, false, Context)                                \
+  X(pop_context, "cuCtxPopCurrent_v2", nullptr, false, Context*)                                 \
+  X(current_device, nullptr, "hipGetDevice", false, int*)                                        \
+  X(set_device, nullptr, "hipSetDevice", false, int)                                             \
+  X(exchange_capture_mode, "cuThreadExchangeStreamCaptureMode",                                  \
+    "hipThreadExchangeStreamCaptureMode", false, int*)                                           \
+  X(allocate, "cuMemAlloc_v2", "hipMalloc", false, uintptr_t*, size_t)                           \
+  X(free, "cuMemFree_v2", "hipFree", false, uintptr_t)                                           \
+  X(allocate_pinned, "cuMemHostAlloc", "hipHostMalloc", false, uintptr_t*, size_t, unsigned)     \
+  X(free_pinned, "cuMemFreeHost", "hipHostFree", false, uintptr_t)                               \
+  X(granularity, "cuMemGetAllocationGranularity", "hipMemGetAllocationGranularity", false,       \
+    size_t*, const AllocationProperties*, int)                                                   \
+  X(reserve, "cuMemAddressReserve", "hipMemAddressReserve", false, uintptr_t*, size_t, size_t,   \
+    uintptr_t, uint64_t)                                                                         \
+  X(unreserve, "cuMemAddressFree", "hipMemAddressFree", false, uintptr_t, size_t)                \
+  X(create, "cuMemCreate", "hipMemCreate", false, Handle*, size_t, const AllocationProperties*,  \
+    uint64_t)                                                                                    \
+  X(release, "cuMemRelease", "hipMemRelease", false, Handle)                                     \
+  X(map, "cuMemMap", "hipMemMap", false, uintptr_t, size_t, size_t, Handle, uint64_t)            \
+  X(unmap, "cuMemUnmap", "hipMemUnmap", false, uintptr_t, size_t)                                \
+  X(set_access, "cuMemSetAccess", "hipMemSetAccess", false, uintptr_t, size_t, const Access*,    \
+    size_t)                                                                                      \
+  X(cuda_copy, "cuMemcpyAsync", nullptr, false, uintptr_t, uintptr_t, size_t, void*)             \
+  X(hip_copy, nullptr, "hipMemcpyAsync", false, uintptr_t, uintptr_t, size_t, int, void*)        \
   X(fill, "cuMemsetD8Async", "hipMemsetD8Async", false, uintptr_t, unsigned char, size_t, void*) \
-  X(stream_id, "cuStreamGetId", "hipStreamGetId", true, void*, uint64_t*) \
-  X(stream_context, "cuStreamGetCtx", nullptr, false, void*, Context*) \
-  X(stream_device, nullptr, "hipStreamGetDevice", true, void*, int*) \
-  X(is_capturing, "cuStreamIsCapturing", "hipStreamIsCapturing", false, void*, int*) \
-  X(wait_event, "cuStreamWaitEvent", "hipStreamWaitEvent", false, void*, void*, unsigned) \
-  X(synchronize_stream, "cuStreamSynchronize", "hipStreamSynchronize", false, void*) \
-  X(synchronize_device, "cuCtxSynchronize", "hipDeviceSynchronize", false, ) \
-  X(create_event, "cuEventCreate", "hipEventCreateWithFlags", false, void**, unsigned) \
-  X(record_event, "cuEventRecord", "hipEventRecord", false, void*, void*) \
-  X(record_context, "cuCtxRecordEvent", nullptr, true, Context, void*) \
-  X(query_event, "cuEventQuery", "hipEventQuery", false, void*) \
-  X(synchronize_event, "cuEventSynchronize", "hipEventSynchronize", false, void*) \
+  X(stream_id, "cuStreamGetId", "hipStreamGetId", true, void*, uint64_t*)                        \
+  X(stream_context, "cuStreamGetCtx", nullptr, false, void*, Context*)                           \
+  X(stream_device, nullptr, "hipStreamGetDevice", true, void*, int*)                             \
+  X(is_capturing, "cuStreamIsCapturing", "hipStreamIsCapturing", false, void*, int*)             \
+  X(wait_event, "cuStreamWaitEvent", "hipStreamWaitEvent", false, void*, void*, unsigned)        \
+  X(synchronize_stream, "cuStreamSynchronize", "hipStreamSynchronize", false, void*)             \
+  X(synchronize_device, "cuCtxSynchronize", "hipDeviceSynchronize", false, )                     \
+  X(create_event, "cuEventCreate", "hipEventCreateWithFlags", false, void**, unsigned)           \
+  X(record_event, "cuEventRecord", "hipEventRecord", false, void*, void*)                        \
+  X(record_context, "cuCtxRecordEvent", nullptr, true, Context, void*)                           \
+  X(query_event, "cuEventQuery", "hipEventQuery", false, void*)                                  \
+  X(synchronize_event, "cuEventSynchronize", "hipEventSynchronize", false, void*)                \
   X(destroy_event, "cuEventDestroy_v2", "hipEventDestroy", false, void*)
 
 struct Functions {
-#define ALLOCATOR_DECLARE(member, cuda, hip, optional, ...) Function<__VA_ARGS__> member{cuda, hip, optional};
+#define ALLOCATOR_DECLARE(member, cuda, hip, optional, ...) \
+  Function<__VA_ARGS__> member{cuda, hip, optional};
   ALLOCATOR_DRIVER_FUNCTIONS(ALLOCATOR_DECLARE)
 #undef ALLOCATOR_DECLARE
 };

@@ -47,7 +47,8 @@ GpuBackend::Visit::~Visit() {
 void GpuBackend::Visit::leave_device() noexcept {
   if (!switched_) return;
   Context ours;
-  driver_.is_hip() ? driver_.insist(driver_.set_device, previous_device_) : driver_.insist(driver_.pop_context, &ours);
+  driver_.is_hip() ? driver_.insist(driver_.set_device, previous_device_)
+                   : driver_.insist(driver_.pop_context, &ours);
 }
 
 GpuBackend::GpuBackend(Device device)
@@ -56,7 +57,8 @@ GpuBackend::GpuBackend(Device device)
       index_(ALLOCATOR_DEVICE_INDEX(device)),
       device_(device) {
   if (index_ >= driver_.device_count()) {
-    throw Error(ALLOCATOR_DEVICE_UNAVAILABLE, "the driver counts " + std::to_string(driver_.device_count()) + " GPUs");
+    throw Error(ALLOCATOR_DEVICE_UNAVAILABLE,
+                "the driver counts " + std::to_string(driver_.device_count()) + " GPUs");
   }
   if (!driver_.is_hip()) context_ = driver_.context_of(index_);
 }
@@ -95,7 +97,9 @@ uintptr_t GpuBackend::reserve(size_t size) noexcept {
 }
 
 void GpuBackend::unreserve(Interval addresses) noexcept {
-  clean_up([&] { driver_.insist(is_pinned(device_) ? driver_.free_pinned : driver_.free, addresses.begin); });
+  clean_up([&] {
+    driver_.insist(is_pinned(device_) ? driver_.free_pinned : driver_.free, addresses.begin);
+  });
 }
 
 void GpuBackend::copy(uintptr_t to, uintptr_t from, size_t size, Stream stream) {
@@ -105,8 +109,9 @@ void GpuBackend::copy(uintptr_t to, uintptr_t from, size_t size, Stream stream) 
 
 void GpuBackend::transfer(uintptr_t to, uintptr_t from, size_t size, Direction, Stream stream) {
   const Visit visit(*this);
-  driver_.is_hip() ? driver_.call(driver_.hip_copy, to, from, size, kHipCopyByAddress, native(stream))
-                   : driver_.call(driver_.cuda_copy, to, from, size, native(stream));
+  driver_.is_hip()
+      ? driver_.call(driver_.hip_copy, to, from, size, kHipCopyByAddress, native(stream))
+      : driver_.call(driver_.cuda_copy, to, from, size, native(stream));
 }
 
 void GpuBackend::zero(Interval addresses, Stream stream) {
@@ -135,7 +140,8 @@ void GpuBackend::check_stream(Stream stream) {
   if (driver_.stream_context.address) driver_.call(driver_.stream_context, stream, &context);
   if (driver_.stream_device.address) driver_.call(driver_.stream_device, stream, &index);
   if (context != context_ || index != index_) {
-    reject("stream " + format_address(as_address(stream)) + " is not on the GPU of " + device_name(device_));
+    reject("stream " + format_address(as_address(stream)) + " is not on the GPU of " +
+           device_name(device_));
   }
 }
 
@@ -167,7 +173,8 @@ Event GpuBackend::record_with(Record record) {
 }
 
 Event GpuBackend::record(Stream stream) {
-  return record_with([&](Event event) { driver_.call(driver_.record_event, event, native(stream)); });
+  return record_with(
+      [&](Event event) { driver_.call(driver_.record_event, event, native(stream)); });
 }
 
 Event GpuBackend::record_all() {
@@ -184,7 +191,8 @@ bool GpuBackend::has_passed(Event event) {
 
 void GpuBackend::make_wait(Stream stream, Event event) {
   const Visit visit(*this);
-  stream == kHost ? driver_.call(driver_.synchronize_event, event) : driver_.call(driver_.wait_event, native(stream), event, 0u);
+  stream == kHost ? driver_.call(driver_.synchronize_event, event)
+                  : driver_.call(driver_.wait_event, native(stream), event, 0u);
 }
 
 void GpuBackend::discard(Event event) noexcept {
@@ -197,7 +205,8 @@ void GpuBackend::discard(Event event) noexcept {
 
 void GpuBackend::synchronize(Stream stream) {
   const Visit visit(*this);
-  stream == ALLOCATOR_STREAM_UNKNOWN ? driver_.call(driver_.synchronize_device) : driver_.call(driver_.synchronize_stream, native(stream));
+  stream == ALLOCATOR_STREAM_UNKNOWN ? driver_.call(driver_.synchronize_device)
+                                     : driver_.call(driver_.synchronize_stream, native(stream));
 }
 
 /// Not every HIP knows the legacy stream by CUDA's handle.

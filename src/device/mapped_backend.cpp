@@ -4,7 +4,8 @@ namespace allocator::core {
 
 bool MappedBackend::prepare() {
   int supported = 1;
-  if (!driver_.is_hip()) driver_.call(driver_.get_attribute, &supported, driver_api::kCudaHasVirtualMemory, index_);
+  if (!driver_.is_hip())
+    driver_.call(driver_.get_attribute, &supported, driver_api::kCudaHasVirtualMemory, index_);
   if (supported == 0) return false;
   const Visit visit(*this);
   size_t granularity;
@@ -28,7 +29,8 @@ Capabilities MappedBackend::capabilities() const noexcept {
 
 uintptr_t MappedBackend::reserve(size_t size) noexcept {
   uintptr_t address = 0;
-  return succeeds([&] { driver_.call(driver_.reserve, &address, size, kHugePage, 0, 0); }) ? address : 0;
+  return succeeds([&] { driver_.call(driver_.reserve, &address, size, kHugePage, 0, 0); }) ? address
+                                                                                           : 0;
 }
 
 void MappedBackend::unreserve(Interval addresses) noexcept {
@@ -48,7 +50,8 @@ bool MappedBackend::map(Interval addresses) noexcept {
       driver_.check(driver_.map, result);
       pages_[page] = handle;
     }
-    driver_.call(driver_.set_access, addresses.begin, addresses.size(), access_.data(), access_.size());
+    driver_.call(driver_.set_access, addresses.begin, addresses.size(), access_.data(),
+                 access_.size());
   });
   if (!mapped) unmap(addresses);
   return mapped;
@@ -63,7 +66,8 @@ bool MappedBackend::unmap(Interval addresses) noexcept {
 Remap MappedBackend::move(uintptr_t from, uintptr_t to) noexcept {
   const bool moved = succeeds([&] {
     driver_.call(driver_.map, to, kHugePage, 0, pages_.at(from), 0);
-    const int result = driver_.attempt(driver_.set_access, to, kHugePage, access_.data(), access_.size());
+    const int result =
+        driver_.attempt(driver_.set_access, to, kHugePage, access_.data(), access_.size());
     driver_.insist(driver_.unmap, result == driver_api::kSuccess ? from : to, kHugePage);
     driver_.check(driver_.set_access, result);
     auto page = pages_.extract(from);

@@ -11,7 +11,8 @@ namespace allocator::core {
 TableBackend::TableBackend(Device device, const allocator_backend& table)
     : device_(device), index_(ALLOCATOR_DEVICE_INDEX(device)), table_(table) {
   if (index_ >= table.device_count) {
-    throw Error(ALLOCATOR_DEVICE_UNAVAILABLE, "its backend counts " + std::to_string(table.device_count) + " devices");
+    throw Error(ALLOCATOR_DEVICE_UNAVAILABLE,
+                "its backend counts " + std::to_string(table.device_count) + " devices");
   }
 }
 
@@ -34,7 +35,8 @@ template <typename Function, typename... Arguments>
 void TableBackend::call(const char* name, Function* function, Arguments... arguments) const {
   if (function == nullptr) reject("the backend of " + device_name(device_) + " has no " + name);
   if (const int result = function(table_.context, index_, arguments...)) {
-    throw Error(ALLOCATOR_DEVICE_ERROR, name + (" on " + device_name(device_)) + " failed with error " + std::to_string(result));
+    throw Error(ALLOCATOR_DEVICE_ERROR, name + (" on " + device_name(device_)) +
+                                            " failed with error " + std::to_string(result));
   }
 }
 
@@ -50,7 +52,8 @@ Capabilities TableBackend::capabilities() const noexcept {
 
 uintptr_t TableBackend::reserve(size_t size) noexcept {
   void* memory = nullptr;
-  if (table_.allocate == nullptr || table_.allocate(table_.context, index_, size, &memory) != 0) return 0;
+  if (table_.allocate == nullptr || table_.allocate(table_.context, index_, size, &memory) != 0)
+    return 0;
   return as_address(memory);
 }
 
@@ -58,7 +61,8 @@ void TableBackend::unreserve(Interval addresses) noexcept {
   table_.free(table_.context, index_, as_pointer(addresses.begin), addresses.size());
 }
 
-void TableBackend::transfer(uintptr_t to, uintptr_t from, size_t size, Direction direction, Stream stream) {
+void TableBackend::transfer(uintptr_t to, uintptr_t from, size_t size, Direction direction,
+                            Stream stream) {
   call("copy", table_.copy, as_pointer(to), as_pointer(from), size, direction, stream);
 }
 
@@ -78,7 +82,9 @@ bool TableBackend::has_passed(Event event) {
   return passed != 0;
 }
 
-void TableBackend::make_wait(Stream stream, Event event) { call("wait_event", table_.wait_event, event, stream); }
+void TableBackend::make_wait(Stream stream, Event event) {
+  call("wait_event", table_.wait_event, event, stream);
+}
 
 void TableBackend::synchronize(Stream) {
   if (table_.synchronize != nullptr) call("synchronize", table_.synchronize);

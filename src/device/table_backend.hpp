@@ -20,14 +20,17 @@ class TableBackend final : public Backend {
   void copy(uintptr_t to, uintptr_t from, size_t size, Stream stream) override {
     transfer(to, from, size, ALLOCATOR_WITHIN_DEVICE, stream);
   }
-  void transfer(uintptr_t to, uintptr_t from, size_t size, Direction direction, Stream stream) override;
+  void transfer(uintptr_t to, uintptr_t from, size_t size, Direction direction,
+                Stream stream) override;
   void zero(Interval addresses, Stream stream) override;
 
   StreamId identify(Stream stream) override { return as_address(stream); }
   Event record(Stream stream) override;
   bool has_passed(Event event) override;
   void make_wait(Stream stream, Event event) override;
-  void discard(Event event) noexcept override { table_.destroy_event(table_.context, index_, event); }
+  void discard(Event event) noexcept override {
+    table_.destroy_event(table_.context, index_, event);
+  }
   void synchronize(Stream stream) override;
 
  private:

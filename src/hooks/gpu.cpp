@@ -21,9 +21,11 @@ Arena& arena_on(Device device) { return *Registry::instance().default_arena(devi
 void* allocate(Device device, size_t size, Client client, Stream stream, const char* preamble) {
   if (size == 0) return nullptr;
   uintptr_t address = 0;
-  const allocator_status status = guarded([&] { address = arena_on(device).allocate(size, ALLOCATOR_MIN_ALIGNMENT, client, stream); });
+  const allocator_status status = guarded(
+      [&] { address = arena_on(device).allocate(size, ALLOCATOR_MIN_ALIGNMENT, client, stream); });
   if (status == ALLOCATOR_OK) return as_pointer(address);
-  const std::string prefix = status == ALLOCATOR_OUT_OF_MEMORY ? std::string(preamble) + kRefusalPrefix : "allocator: ";
+  const std::string prefix =
+      status == ALLOCATOR_OUT_OF_MEMORY ? std::string(preamble) + kRefusalPrefix : "allocator: ";
   throw std::runtime_error(prefix + allocator_last_error());
 }
 
@@ -45,7 +47,9 @@ void for_each_torch_arena(Action action) {
 /// ONNX Runtime passes no device, so each has its own entry points. It passes no stream either.
 template <Device device>
 constexpr allocator_private_entry_points kEntryPoints = {
-    [](size_t size) { return allocate(device, size, Client::onnxruntime, ALLOCATOR_STREAM_UNKNOWN, ""); },
+    [](size_t size) {
+      return allocate(device, size, Client::onnxruntime, ALLOCATOR_STREAM_UNKNOWN, "");
+    },
     [](void* block) { free(device, block); },
     [] { guarded([] { arena_on(device).trim(); }); },
 };
@@ -66,8 +70,10 @@ void* allocator_private_torch_allocate(size_t size, int index, allocator_stream 
   const uint64_t bit = uint64_t{1} << index % 64;
   if ((torch_gpus.load(std::memory_order_relaxed) & bit) == 0) torch_gpus |= bit;
   // Batch-size finders recognise exhaustion by these words.
-  const char* preamble = torch_kind == ALLOCATOR_KIND_CUDA ? "CUDA out of memory. " : "HIP out of memory. ";
-  return allocate(ALLOCATOR_DEVICE(torch_kind.load(), index), size, Client::torch, stream, preamble);
+  const char* preamble =
+      torch_kind == ALLOCATOR_KIND_CUDA ? "CUDA out of memory. " : "HIP out of memory. ";
+  return allocate(ALLOCATOR_DEVICE(torch_kind.load(), index), size, Client::torch, stream,
+                  preamble);
 }
 
 void allocator_private_torch_free(void* block, size_t, int index, allocator_stream) {
@@ -88,21 +94,30 @@ void allocator_private_torch_empty_cache(void) {
   for_each_torch_arena([](Arena& arena) { arena.trim(); });
 }
 
-allocator_status allocator_private_onnxruntime_entry_points(allocator_device device, allocator_private_entry_points* points) {
-  static constexpr auto kCuda = entry_points_of<ALLOCATOR_KIND_CUDA>(std::make_index_sequence<kMostGpus>());
-  static constexpr auto kRocm = entry_points_of<ALLOCATOR_KIND_ROCM>(std::make_index_sequence<kMostGpus>());
+allocator_status allocator_private_onnxruntime_entry_points(
+    allocator_device device, allocator_private_entry_points* points) {
+  static constexpr auto kCuda =
+      entry_points_of<ALLOCATOR_KIND_CUDA>(std::make_index_sequence<kMostGpus>());
+  static constexpr auto kRocm =
+      entry_points_of<ALLOCATOR_KIND_ROCM>(std::make_index_sequence<kMostGpus>());
   return guarded([&] {
     const size_t index = ALLOCATOR_DEVICE_INDEX(device);
     if (!vendor_of(device) || is_pinned(device) || index >= kMostGpus) {
-      reject("ONNX Runtime's options are for cuda:0 to cuda:15 and rocm:0 to rocm:15, not " + device_name(device));
+      reject("ONNX Runtime's options are for cuda:0 to cuda:15 and rocm:0 to rocm:15, not " +
+             device_name(device));
     }
     arena_on(device);
     *points = (vendor_of(device) == Vendor::cuda ? kCuda : kRocm)[index];
   });
 }
 
-allocator_status allocator_private_allocate_for(uint32_t client, allocator_arena* arena, size_t size, allocator_stream stream, void** block) {
-  return guarded([&] { *block = as_pointer(unwrap(arena)->allocate(size, ALLOCATOR_MIN_ALIGNMENT, static_cast<Client>(client), stream)); });
+allocator_status allocator_private_allocate_for(uint32_t client, allocator_arena* arena,
+                                                size_t size, allocator_stream stream,
+                                                void** block) {
+  return guarded([&] {
+    *block = as_pointer(unwrap(arena)->allocate(size, ALLOCATOR_MIN_ALIGNMENT,
+                                                static_cast<Client>(client), stream));
+  });
 }
 
 allocator_status allocator_private_use_driver(allocator_device gpu, const char* path) {

@@ -46,8 +46,10 @@ ALLOCATOR_API allocator_status allocator_private_attach_torch(const char* path);
 
 /* PyTorch's pluggable allocator. These throw C++ exceptions, as it expects. */
 ALLOCATOR_API void allocator_private_set_torch_gpu_kind(allocator_device_kind kind);
-ALLOCATOR_API void* allocator_private_torch_allocate(size_t size, int index, allocator_stream stream);
-ALLOCATOR_API void allocator_private_torch_free(void* block, size_t size, int index, allocator_stream stream);
+ALLOCATOR_API void* allocator_private_torch_allocate(size_t size, int index,
+                                                     allocator_stream stream);
+ALLOCATOR_API void allocator_private_torch_free(void* block, size_t size, int index,
+                                                allocator_stream stream);
 ALLOCATOR_API void allocator_private_torch_record_stream(void* block, allocator_stream stream);
 ALLOCATOR_API void allocator_private_torch_empty_cache(void);
 
@@ -57,12 +59,17 @@ typedef struct allocator_private_entry_points {
   void (*empty_cache)(void);
 } allocator_private_entry_points;
 
-ALLOCATOR_API allocator_status allocator_private_onnxruntime_entry_points(allocator_device device, allocator_private_entry_points* points);
+ALLOCATOR_API allocator_status allocator_private_onnxruntime_entry_points(
+    allocator_device device, allocator_private_entry_points* points);
 
 /* As allocator_allocate(), counted for `client`. */
-ALLOCATOR_API allocator_status allocator_private_allocate_for(uint32_t client, allocator_arena* arena, size_t size, allocator_stream stream, void** block);
+ALLOCATOR_API allocator_status allocator_private_allocate_for(uint32_t client,
+                                                              allocator_arena* arena, size_t size,
+                                                              allocator_stream stream,
+                                                              void** block);
 
-/* Has new arenas of the vendor of `gpu` load the library at `path`; if that is empty, the system's. */
+/* Has new arenas of the vendor of `gpu` load the library at `path`; if that is empty, the system's.
+ */
 ALLOCATOR_API allocator_status allocator_private_use_driver(allocator_device gpu, const char* path);
 
 /* As src/trace/recorder.hpp has it. The caller keeps `arena` until it stops the recording, which

@@ -33,7 +33,9 @@ def lazy_gpu(request):
         yield gpu
 
 
-@pytest.fixture(params=[(REAL_VENDOR, None)] if REAL_VENDOR else SETTINGS, ids="{0[0]}-{0[1]}".format)
+@pytest.fixture(
+    params=[(REAL_VENDOR, None)] if REAL_VENDOR else SETTINGS, ids="{0[0]}-{0[1]}".format
+)
 def vendor(request):
     """For tests that need nothing of the simulator, and so run on hardware too."""
     with contextlib.nullcontext() if REAL_VENDOR else simulation(*request.param):

@@ -31,7 +31,8 @@ struct Slot {
 
 /// `handles` are each GPU's device and then pinned one, and `streams` two for each GPU. Returns how
 /// many requests were refused.
-extern "C" long stress(Kernel* fill, Kernel* expect, int vendor, allocator_arena** handles, allocator_stream* streams, long operations) {
+extern "C" long stress(Kernel* fill, Kernel* expect, int vendor, allocator_arena** handles,
+                       allocator_stream* streams, long operations) {
   std::vector<allocator::Arena> arenas;
   for (int i = 0; i < 4; ++i) arenas.push_back(allocator::Arena::share(handles[i]));
   std::vector<Slot> slots(48);

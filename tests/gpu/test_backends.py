@@ -10,13 +10,27 @@ import pytest
 from support import ROOT, MiB, python
 
 import allocator
-from allocator import Arena, DeviceError, DeviceUnavailableError, MemoryType, OutOfMemoryError, device_for, planning, testing, tracing
+from allocator import (
+    Arena,
+    DeviceError,
+    DeviceUnavailableError,
+    MemoryType,
+    OutOfMemoryError,
+    device_for,
+    planning,
+    testing,
+    tracing,
+)
 
 PROVIDERS = {"cuda": ["cuda", "TensorrtExecutionProvider"], "rocm": ["rocm", "migraphx"]}
 
 
 def memory_calls(calls):
-    return sum(count for name, count in calls.items() if any(word in name for word in ("Mem", "Malloc", "Free")))
+    return sum(
+        count
+        for name, count in calls.items()
+        if any(word in name for word in ("Mem", "Malloc", "Free"))
+    )
 
 
 def test_a_provider_on_gpu_1_touches_no_other(lazy_gpu):
@@ -35,9 +49,18 @@ def test_a_provider_on_gpu_1_touches_no_other(lazy_gpu):
     thread.start()
     thread.join()
     assert (buffers.pop(), gpu.current_device, gpu.touched_devices) == (True, 1, {1})
-    assert {str(buffer.device) for buffer in buffers} == {"cpu", f"{gpu.vendor}:1", f"{gpu.vendor}_pinned:1"}
+    assert {str(buffer.device) for buffer in buffers} == {
+        "cpu",
+        f"{gpu.vendor}:1",
+        f"{gpu.vendor}_pinned:1",
+    }
     assert (gpu.used_bytes(0), gpu.used_bytes(1)) == (0, 2 * MiB)
-    assert allocator.default_arena("CudaPinned:1" if gpu.vendor == "cuda" else "HipPinned:1").stats().allocations == 2
+    assert (
+        allocator.default_arena("CudaPinned:1" if gpu.vendor == "cuda" else "HipPinned:1")
+        .stats()
+        .allocations
+        == 2
+    )
 
 
 def test_two_gpus_in_one_thread(lazy_gpu):
@@ -161,7 +184,11 @@ def test_any_driver_call_may_fail(vendor, mapped):
             arena = None
             arenas.clear()
             allocator.staging_arena(f"{vendor}:1").trim()
-            left = {name: count for name, count in gpu.live_objects.items() if count and name != "events"}
+            left = {
+                name: count
+                for name, count in gpu.live_objects.items()
+                if count and name != "events"
+            }
             assert (left, gpu.hazards, gpu.current_device) == ({}, [], 0), (nth, failed)
             assert gpu.live_objects["events"] <= 4, failed  # the staging arena's spares
         if failed is None:
@@ -198,7 +225,10 @@ def test_a_forked_child_is_told_why_and_leaves_the_driver_alone(lazy_gpu):
 def test_what_outlives_a_simulation_is_harmless():
     with testing.simulate("cuda"):
         arena = Arena("cuda")
-        buffer, array = arena.allocate(MiB), np.asarray(Arena("cuda_pinned").allocate(8, zeroed=True))
+        buffer, array = (
+            arena.allocate(MiB),
+            np.asarray(Arena("cuda_pinned").allocate(8, zeroed=True)),
+        )
     with testing.simulate("cuda") as gpu:
         with pytest.raises(DeviceUnavailableError, match="simulation has begun or ended"):
             arena.allocate(1)

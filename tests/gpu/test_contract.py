@@ -71,7 +71,9 @@ def test_zeroed_blocks_are_zero_on_used_memory(make):
 def test_all_that_is_idle_is_reclaimed_before_a_refusal(make):
     arena = make(limit="16MiB")
     blocks = [written(arena.allocate(size), 1) for size in (100, MiB, 3 * MiB, 5 * MiB)]
-    with pytest.raises(OutOfMemoryError, match=r"cannot allocate 16 MiB: 9 MiB live, .* limit 16 MiB"):
+    with pytest.raises(
+        OutOfMemoryError, match=r"cannot allocate 16 MiB: 9 MiB live, .* limit 16 MiB"
+    ):
         arena.allocate("16MiB")
     assert all(holds(block, 1) for block in blocks)
     del blocks

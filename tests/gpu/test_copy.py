@@ -51,7 +51,11 @@ def test_a_download_to_pinned_memory_is_queued_until_the_host_asks(gpu, way):
     gpu.fill(source, 5, stream)
     copy(pinned, source, stream)
     assert set(gpu.peek(source)) != {5}
-    ways = {"asarray": np.asarray, "dlpack": np.from_dlpack, "copy": lambda x: copy(bytearray(100), x)}
+    ways = {
+        "asarray": np.asarray,
+        "dlpack": np.from_dlpack,
+        "copy": lambda x: copy(bytearray(100), x),
+    }
     ways.get(way, allocator.Buffer.synchronize)(pinned)
     assert set(gpu.host_read(pinned)) == {5}
 
@@ -97,14 +101,20 @@ def test_dlpack_codes_keep_vendor_and_index(lazy_gpu):
         imported = allocator.from_dlpack(buffer)
         assert buffer.__dlpack_device__() == (codes[kind], 1)
         assert (imported.device, imported.ptr) == (Device(f"{kind}:1"), buffer.ptr)
-    assert torch.from_dlpack(buffer.__dlpack__(dl_device=(1, 0), copy=False)).data_ptr() == buffer.ptr
+    assert (
+        torch.from_dlpack(buffer.__dlpack__(dl_device=(1, 0), copy=False)).data_ptr() == buffer.ptr
+    )
     assert np.asarray(imported).ctypes.data == buffer.ptr
 
 
 @pytest.mark.parametrize("known_alive", [False, True])
 def test_the_dlpack_handshake_orders_and_holds_for_the_consumer(gpu, known_alive):
     arena, producer, consumer = Arena(gpu.vendor), gpu.stream(), gpu.stream()
-    own = type("Stream", (), {"__module__": "cupy", "ptr": producer.handle})() if known_alive else producer
+    own = (
+        type("Stream", (), {"__module__": "cupy", "ptr": producer.handle})()
+        if known_alive
+        else producer
+    )
     with arena.allocate(4 * MiB, stream=own) as buffer:
         gpu.fill(buffer, 1, producer)
         imported = allocator.from_dlpack(buffer, consumer)
@@ -143,5 +153,11 @@ def test_the_cuda_array_interface_names_a_stream_that_has_the_data(gpu):
     stream = interface.pop("stream")
     assert stream == {"cuda": 1, "rocm": None}[gpu.vendor]
     gpu.expect(view, 1, stream)
-    assert interface == {"version": 3, "shape": (2, 3), "strides": None, "typestr": "<f4", "data": (view.ptr, False)}
+    assert interface == {
+        "version": 3,
+        "shape": (2, 3),
+        "strides": None,
+        "typestr": "<f4",
+        "data": (view.ptr, False),
+    }
     assert not hasattr(Arena().allocate(1), "__cuda_array_interface__")

@@ -14,7 +14,10 @@ pointer, size = ctypes.c_void_p, ctypes.c_size_t
 def external_allocator(device):
     options = hooks.onnxruntime_options(device)
     kinds = {"alloc": (pointer, size), "free": (None, pointer), "empty_cache": (None,)}
-    return [ctypes.CFUNCTYPE(*kind)(int(options[f"gpu_external_{name}"])) for name, kind in kinds.items()]
+    return [
+        ctypes.CFUNCTYPE(*kind)(int(options[f"gpu_external_{name}"]))
+        for name, kind in kinds.items()
+    ]
 
 
 def test_onnx_runtime_has_entry_points_for_each_gpu(lazy_gpu):
@@ -27,7 +30,11 @@ def test_onnx_runtime_has_entry_points_for_each_gpu(lazy_gpu):
     assert allocate(MiB) == block
     free(block)
     empty_cache()
-    assert (hooks.onnxruntime_options(device)["device_id"], lazy_gpu.used_bytes(1), lazy_gpu.touched_devices) == ("1", 0, {1})
+    assert (
+        hooks.onnxruntime_options(device)["device_id"],
+        lazy_gpu.used_bytes(1),
+        lazy_gpu.touched_devices,
+    ) == ("1", 0, {1})
     with pytest.raises(ValueError, match="not cpu"):
         hooks.onnxruntime_options("cpu")
 
@@ -48,7 +55,9 @@ def test_two_frameworks_share_one_limit_though_one_names_no_stream(gpu, limit):
         gpu.fill((block, 4 * MiB), 99, torchs)
         gpu.expect((block, 4 * MiB), 99, torchs)
         core.allocator_private_torch_free(pointer(block), 4 * MiB, 0, pointer(torchs.handle))
-    assert allocator.default_arena(gpu.vendor).stats().peak_reserved_bytes <= (4 if limit else 8) * MiB
+    assert (
+        allocator.default_arena(gpu.vendor).stats().peak_reserved_bytes <= (4 if limit else 8) * MiB
+    )
 
 
 def test_gpu_hooks_are_installed_only_by_name(installed):

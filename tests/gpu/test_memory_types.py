@@ -4,7 +4,9 @@ import pytest
 
 from allocator import MemoryType, device_for, testing
 
-CASES = [(provider, index) for provider in ("cuda", "tensorrt", "rocm", "migraphx") for index in (0, 1)]
+CASES = [
+    (provider, index) for provider in ("cuda", "tensorrt", "rocm", "migraphx") for index in (0, 1)
+]
 
 
 @pytest.mark.parametrize(("provider", "index"), CASES)

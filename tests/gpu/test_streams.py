@@ -169,7 +169,10 @@ def test_a_pinned_block_is_withheld_for_the_callers_own_work_on_its_stream(gpu):
 def test_a_free_from_c_is_ordered_on_the_stream_that_it_names(gpu, make):
     arena, a, b = make(), gpu.stream(), gpu.stream()
     core, handle, block = library(), ctypes.c_void_p(arena.handle), ctypes.c_void_p()
-    assert core.allocator_allocate(handle, 4 * MiB, 0, ctypes.c_void_p(a.handle), ctypes.byref(block)) == 0
+    assert (
+        core.allocator_allocate(handle, 4 * MiB, 0, ctypes.c_void_p(a.handle), ctypes.byref(block))
+        == 0
+    )
     b.stall()
     gpu.fill((block.value, 4 * MiB), 1, b)
     core.allocator_free(handle, block, ctypes.c_void_p(b.handle))
@@ -216,3 +219,30 @@ def test_foreign_streams_are_all_the_same_stream(gpu, make):
     for bad in ("default", 1.0, -1, True, object()):
         with pytest.raises(TypeError, match="a stream is None"):
             arena.allocate(1, stream=bad)
+
+
+def test_more_streams_than_pools_share_them_safely(gpu, make):
+    arena, kept = make(), []
+    for byte in range(70):
+        stream = gpu.stream()
+        kept.append(arena.allocate(100, stream=stream))
+        gpu.fill(arena.allocate(100, stream=stream), byte, stream)
+    assert arena.stats().reserved_bytes == 64 * 2 * MiB
+
+
+def test_a_withheld_block_still_counts_as_its_own_streams_work(gpu, make):
+    arena, own, side = make(), gpu.stream(), gpu.stream()
+    with arena.allocate(4 * MiB, stream=own) as x:
+        own.stall()
+        x.record_stream(side)
+        gpu.fill(x, 1, own)
+    for _ in range(2):  # the first asks how far the side stream is, and the second learns it
+        later = gpu.stream()
+        gpu.fill(kept := arena.allocate(4 * MiB, stream=later), 2, later)
+        kept.record_stream(side)
+
+
+def test_a_trim_waits_for_work_on_what_it_releases(gpu, make):
+    arena, stream = make(), gpu.stream()
+    gpu.fill(arena.allocate(4 * MiB, stream=stream), 1, stream)
+    assert arena.trim() == 4 * MiB

@@ -19,7 +19,9 @@ def stress(tmp_path_factory):
 @pytest.mark.parametrize("operations", [40_000, pytest.param(10**6, marks=pytest.mark.full)])
 @pytest.mark.parametrize("schedule", ["lazy", "eager", 3])
 @pytest.mark.parametrize("vendor", ["cuda", "rocm"])
-def test_random_work_meets_no_hazard_and_never_passes_the_limit(stress, vendor, schedule, operations):
+def test_random_work_meets_no_hazard_and_never_passes_the_limit(
+    stress, vendor, schedule, operations
+):
     simulator = ctypes.CDLL(Path(allocator.get_library_dir(), "liballocator_simulator.so"))
     kernels = simulator.allocator_simulator_fill, simulator.allocator_simulator_expect
     # The GPUs are no larger than the limit, so the driver would refuse whatever went past it.
@@ -29,7 +31,9 @@ def test_random_work_meets_no_hazard_and_never_passes_the_limit(stress, vendor, 
         streams = [None, gpu.stream(0).handle, gpu.stream(1).handle, gpu.stream(1).handle]
         four = ctypes.c_void_p * 4
         handles = four(*(arena.handle for arena in arenas))
-        refused = stress(*kernels, int(vendor == "rocm"), handles, four(*streams), ctypes.c_long(operations))
+        refused = stress(
+            *kernels, int(vendor == "rocm"), handles, four(*streams), ctypes.c_long(operations)
+        )
         gpu.synchronize()
         assert gpu.hazards == []
         assert 0 < refused < operations / 20

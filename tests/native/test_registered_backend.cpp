@@ -40,9 +40,11 @@ allocator_backend table_of(Npu& npu) {
     CHECK(!Npu::of(context).is_busy);
     CHECK(Npu::of(context).regions.extract(reinterpret_cast<uintptr_t>(memory)).mapped() == size);
   };
-  table.copy = [](void* context, int, void* to, const void* from, size_t size, allocator_direction direction, allocator_stream) {
+  table.copy = [](void* context, int, void* to, const void* from, size_t size,
+                  allocator_direction direction, allocator_stream) {
     Npu& npu = Npu::of(context);
-    std::memcpy(direction == ALLOCATOR_TO_HOST ? to : npu.at(to), direction == ALLOCATOR_TO_DEVICE ? from : npu.at(from), size);
+    std::memcpy(direction == ALLOCATOR_TO_HOST ? to : npu.at(to),
+                direction == ALLOCATOR_TO_DEVICE ? from : npu.at(from), size);
     return 0;
   };
   table.synchronize = [](void* context, int) {

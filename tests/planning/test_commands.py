@@ -9,7 +9,7 @@ import pytest
 from problems import endless
 from support import cli
 
-from allocator import planning
+from allocator import Device, planning
 
 PROBLEM = "id,lower,upper,size,note\na,0,4,6000000,x\nb,2,6,4000000,y\nc,4,8,6000000,z\n"
 
@@ -62,6 +62,13 @@ def test_replay_answers_whether_it_fits():
     assert cli("replay", "t.csv", "--limit", "16MiB").stdout.startswith("It fits in 16 MiB")
     report = json.loads(cli("replay", "t.csv", "--limit", "8MiB", "--json", status=1).stdout)
     assert (report["fits"], report["refused"]["id"], report["refused"]["time"]) == (False, "b", 2)
+
+
+@pytest.mark.parametrize("device", ["cuda", "migraphx:1", "cuda_pinned"])
+def test_replay_on_a_simulated_gpu(device):
+    words = "replay", "t.csv", "--simulate", "--device", device, "--limit"
+    assert cli(*words, "16MiB").stdout.startswith("It fits")
+    assert f"{Device(device)} cannot allocate" in cli(*words, "8MiB", status=1).stdout
 
 
 def test_report_writes_its_page(problem):
