@@ -47,7 +47,7 @@ cdef class Arena:
 
     @staticmethod
     def over(memory):
-        """An arena that serves the bytes of a buffer, array or tensor, and keeps nothing in them."""
+        """An arena that serves the bytes of a buffer, array or tensor, keeping nothing in them."""
         cdef Buffer region = memory if isinstance(memory, Buffer) else from_dlpack(
             memory if hasattr(memory, "__dlpack__") else as_array(memory))
         if region.readonly or not region.layout().is_dense:
@@ -81,7 +81,7 @@ cdef class Arena:
             check(capi.allocator_arena_stats(self.arena, &stats))
         cdef dict counters = stats
         del counters["struct_size"]
-        frameworks = {name: Usage(**self.usage(client)) for name, client in client_numbers().items()}
+        frameworks = {name: Usage(**self.usage(i)) for name, i in client_numbers().items()}
         return Stats(**counters, limit_bytes=self.limit, frameworks=frameworks)
 
     def reset_peaks(self):
@@ -184,8 +184,9 @@ def staging_arena(device):
 
 
 def forget_default_arenas(vendor):
-    for place in [place for place in default_arenas if place.kind.removesuffix("_pinned") == vendor]:
-        del default_arenas[place]
+    for place in list(default_arenas):
+        if place.kind.removesuffix("_pinned") == vendor:
+            del default_arenas[place]
 
 
 def library_version():

@@ -47,8 +47,8 @@ def copy(destination, source, stream=None):
     """Copies the bytes of `source` to `destination`: buffers, arrays, tensors or anything alike.
 
     The copy is queued on `stream`, by default that of the device buffer, after each buffer's own
-    stream and earlier copies. It has finished with all other memory when this returns. Our device and
-    pinned buffers may be closed at once; to touch a pinned one from the host, `synchronize()` it.
+    stream and earlier copies. It has finished with all other memory when this returns. Our device
+    and pinned buffers may be closed at once; before using a raw pointer, `synchronize()` them.
     """
     cdef Side to = Side(destination, "destination"), origin = Side(source, "source"), side
     if to.memory.readonly:

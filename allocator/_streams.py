@@ -12,6 +12,7 @@ class Stream(NamedTuple):
 
 def read_stream(stream: Any) -> Stream:
     """From None, a handle, or a stream of CuPy, PyTorch, cuda-bindings or hip-python."""
+    handle: int | None
     keeper = None
     if stream is None:
         handle = 0

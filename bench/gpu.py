@@ -54,10 +54,8 @@ def main() -> None:
         ):
             limit = least_limit(lifetimes, live, options.vendor)
             calls = ", ".join(f"{n:,}" for n in memory_calls_by_pass(lifetimes, gpu)) if gpu else ""
-        print(
-            f"| {path.stem} | {live / MiB:,.1f} | {limit // MiB:,} | {limit / live:.3f} | {calls} |",
-            flush=True,
-        )
+        cells = f"{live / MiB:,.1f} | {limit // MiB:,} | {limit / live:.3f}"
+        print(f"| {path.stem} | {cells} | {calls} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import argparse
 import multiprocessing
 import os
 import re
+import resource
 import time
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +23,7 @@ from allocator import planning
 
 #: omnimalloc's search is tried up to this many buffers, and its heuristics at any size.
 PEER_SEARCH_LIMIT = 20_000
-PEER_PATIENCE_SECONDS = 120
+PEER_PATIENCE_SECONDS, PEER_BYTES = 60, 12 << 30
 
 
 class Result(NamedTuple):
@@ -42,6 +43,7 @@ def ours(lifetimes: planning.Lifetimes, **options) -> Result:
 
 
 def peer(lifetimes: planning.Lifetimes, search: bool) -> Result:
+    resource.setrlimit(resource.RLIMIT_AS, (PEER_BYTES, PEER_BYTES))
     columns = lifetimes.size.tolist(), lifetimes.lower.tolist(), lifetimes.upper.tolist()
     blocks = tuple(
         Allocation(i, *row) for i, row in enumerate(zip(*columns, strict=True)) if row[0]

@@ -24,7 +24,7 @@ def attach(ort: ModuleType) -> None:
 
 
 def onnxruntime_options(device: Device | str) -> dict[str, str]:
-    """Provider options that make a CUDA, ROCm or MIGraphX session draw on `device`'s default arena."""
+    """Provider options that make a session on a GPU draw on `device`'s default arena."""
     names = "gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache"
     addresses = map(str, _native.onnxruntime_entry_points(device))
     return {"device_id": str(Device(device).index), **dict(zip(names, addresses, strict=True))}

@@ -48,8 +48,8 @@ def install(
     """Sends frameworks to the default arena, whether they are imported before or after.
 
     By default `frameworks` are `numpy`, `torch` and `onnxruntime`; `cupy` and `torch.cuda` must be
-    named. A further call adds to them. The other arguments set those of the host's default arena, and
-    None leaves one as it is. `limit` may map devices to sizes. Returns `status()`.
+    named. A further call adds to them. The other arguments set those of the host's default arena,
+    and None leaves one as it is. `limit` may map devices to sizes. Returns `status()`.
     """
     names = _frameworks.select(_frameworks.ON_HOST if frameworks is None else frameworks)
     host = default_arena("cpu")
@@ -118,7 +118,7 @@ def using(arena: Arena, frameworks: str | Iterable[str] | None = None) -> Iterat
 
 
 def status() -> dict[str, Hook]:
-    """How each framework stands, seen from this thread. Those for GPUs are listed once installed."""
+    """How each framework stands, seen from this thread. A GPU's is listed once installed."""
     names = [*_frameworks.ON_HOST, *(name for name in _frameworks.ON_GPU if name in _installed)]
     return {name: _status_of(name) for name in names}
 

@@ -15,9 +15,9 @@ def check_memory_types(
 ) -> list[int]:
     """Plays out, on a simulated GPU, the bug in which the host read a shape that had not arrived.
 
-    `mapping(provider, memory_type, index)` is the framework's own `device_for`. An operator computes a
-    shape on a busy stream and copies it to CPU_INPUT memory, which the host reads at once. Returns what
-    the host read, or raises AssertionError with that and the simulator's reason.
+    `mapping(provider, memory_type, index)` is the framework's own `device_for`. An operator
+    computes a shape on a busy stream and copies it to CPU_INPUT memory, which the host reads at
+    once. Returns what the host read, or raises AssertionError with that and the simulator's reason.
     """
     gpu_memory = device_for(provider, MemoryType.DEFAULT, index)
     if gpu_memory == Device("cpu"):

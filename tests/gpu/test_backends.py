@@ -241,7 +241,7 @@ def test_what_outlives_a_simulation_is_harmless():
 def test_a_missing_driver_or_gpu_gives_the_reason(lazy_gpu):
     with pytest.raises(DeviceUnavailableError, match=":2 is unavailable: the driver counts 2 GPUs"):
         Arena(f"{lazy_gpu.vendor}:2")
-    code = f"import allocator as a; a._device.use_driver('{lazy_gpu.vendor}', '/no/driver.so'); a.Arena('{lazy_gpu.vendor}')"
+    code = "import allocator as a; a._device.use_driver('hip', '/no/driver.so'); a.Arena('hip')"
     assert "/no/driver.so: cannot open shared object" in python(code, status=1).stderr
 
 

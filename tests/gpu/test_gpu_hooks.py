@@ -1,4 +1,4 @@
-"""The entry points that PyTorch and ONNX Runtime call. tests/clients has the real PyTorch and CuPy."""
+"""The entry points that PyTorch and ONNX Runtime call. tests/clients has the real clients."""
 
 import ctypes
 
