@@ -62,6 +62,7 @@ def copy(destination, source, stream=None):
     cdef allocator_stream queue = to_stream(stream)
     if stream is None and not by_host:
         queue = leader.buffer.usable_stream()
+        must_finish = queue != leader.memory.stream  # which cannot be made to wait
 
     for side in (to, origin):
         if side.buffer is None or side.memory.device == capi.ALLOCATOR_CPU:

@@ -52,7 +52,9 @@ def _parse_text(text: str, total: Callable[[], int]) -> int:
     if match["percent"]:
         if numerator > 100 * denominator:
             raise ValueError(f"size {text!r} is more than all of the memory")
-        return numerator * total() // (100 * denominator)
+        if not (whole := total()):
+            raise ValueError(f"size {text!r} is of a device whose size is not known")
+        return numerator * whole // (100 * denominator)
     if match["prefix"]:
         base = 1000 if match["bytes"] and not match["binary"] else 1024
         numerator *= base ** (_PREFIXES.index(match["prefix"]) + 1)

@@ -1,5 +1,6 @@
 """Other libraries' streams."""
 
+import numbers
 import operator
 from typing import Any, NamedTuple, SupportsIndex, SupportsInt
 
@@ -22,10 +23,12 @@ def read_stream(stream: Any) -> Stream:
             keeper = None
     elif (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
         _, handle = protocol() if callable(protocol) else protocol
-    elif isinstance(stream, (SupportsIndex, SupportsInt)) and not isinstance(stream, (bool, float)):
+    elif isinstance(stream, SupportsIndex) and not isinstance(stream, bool):
+        handle = operator.index(stream)
+    elif isinstance(stream, SupportsInt) and not isinstance(stream, numbers.Number):
         handle = int(stream)
     else:
-        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", None))
+        handle = getattr(stream, "cuda_stream", None)
     if handle is None or not 0 <= operator.index(handle) < 2**63:
         raise TypeError(f"a stream is None, its handle or a library's stream, not {stream!r:.60}")
     return Stream(handle, keeper)

@@ -22,7 +22,7 @@ def execute(arguments: argparse.Namespace) -> int:
         for provider in _PROVIDERS
     }
     names = dict.fromkeys(name for row in providers.values() for name in row.values())
-    devices = [_examine(name) for name in names]
+    devices = [device for name in names for device in _examine_kind(name)]
     if arguments.json:
         print(json.dumps({"devices": devices, "providers": providers}, indent=2))
         return 0
@@ -34,6 +34,14 @@ def execute(arguments: argparse.Namespace) -> int:
     for provider, row in (header | providers).items():
         print("".join(f"{cell:15}" for cell in (provider, *row.values())).rstrip())
     return 0
+
+
+def _examine_kind(first: str) -> list[dict[str, Any]]:
+    """Every device of that kind, or why there is not even the first."""
+    found = [_examine(first)]
+    while found[-1]["available"] and first != "cpu":
+        found.append(_examine(f"{first.partition(':')[0]}:{len(found)}"))
+    return found[:-1] or found
 
 
 def _examine(name: str) -> dict[str, Any]:

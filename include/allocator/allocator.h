@@ -140,8 +140,9 @@ ALLOCATOR_API allocator_status allocator_arena_create(allocator_device device,
                                                       allocator_arena** arena);
 
 /** Makes an arena that serves the caller's `size` bytes at `memory` and nothing else. It keeps
- *  nothing there, and touches them only to zero or reallocate a block. `release`, which may be
- * null, is called with `context` when the arena has ended, unless this call fails. */
+ * nothing there, skips what is not aligned at its ends, and touches them only to zero or reallocate
+ * a block. `release`, which may be null, is called with `context` when the arena has ended, unless
+ * this call fails. */
 ALLOCATOR_API allocator_status allocator_arena_create_over(allocator_device device, void* memory,
                                                            size_t size,
                                                            void (*release)(void* context),
@@ -276,7 +277,7 @@ typedef struct allocator_backend {
   int32_t device_count;
   uint64_t memory_bytes; /* of each device; zero if it is not known */
   size_t alignment; /* of what `allocate` gives: a power of two from 64 to 2 MiB, or 0 for 64 */
-  int (*allocate)(void* context, int index, size_t size, void** memory);
+  int (*allocate)(void* context, int index, size_t size, void** memory); /* never null */
   void (*free)(void* context, int index, void* memory, size_t size);
 
   /* The rest may be null. */

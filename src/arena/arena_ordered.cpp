@@ -38,12 +38,16 @@ uintptr_t Arena::allocate_filled(size_t size, size_t alignment, Client client, S
 
 uintptr_t Arena::reallocate_ordered(uintptr_t address, size_t size, size_t alignment, Client client,
                                     Stream stream) {
+  if (stream == ALLOCATOR_STREAM_OWN) reject("a reallocation needs a stream");
+  const bool by_host = backend_->capabilities().host_access || stream == ALLOCATOR_STREAM_UNKNOWN;
+  order_after(address, ALLOCATOR_STREAM_OWN, by_host ? kHost : stream);
   size_t kept;
   {
     const Call call(*this);
     OrderedBlocks::Block& block = find_ordered(address);
     kept = std::min(size, block.size);
-    if (size != 0 && size <= block.range->size && address % alignment == 0) {
+    const size_t room = block.range->size;
+    if (size <= room && size > room / 2 && address % alignment == 0) {
       ordered_->record_stream(block, stream);
       ledger_.count_free(block.client, block.size);
       ledger_.count_allocation(block.client, block.size = size);
@@ -51,13 +55,9 @@ uintptr_t Arena::reallocate_ordered(uintptr_t address, size_t size, size_t align
       return address;
     }
   }
+  const auto copy = [&](uintptr_t to, Stream on) { backend_->copy(to, address, kept, on); };
   const uintptr_t moved =
-      size == 0 ? empty_block_
-                : allocate_filled(size, alignment, client, stream, [&](uintptr_t to, Stream on) {
-                    order_after(address, ALLOCATOR_STREAM_OWN,
-                                backend_->capabilities().host_access ? kHost : on);
-                    backend_->copy(to, address, kept, on);
-                  });
+      size == 0 ? empty_block_ : allocate_filled(size, alignment, client, stream, copy);
   free(address, stream);
   return moved;
 }

@@ -27,7 +27,7 @@ Arena::Arena(Device device, const allocator_arena_options& options,
   heap_.pages().set_limit(std::min<size_t>(options.limit, heap_.pages().limit()));
   heap_.pages().set_huge_pages(options.huge_pages != 0);
   if (backend_->capabilities().placement != Placement::host_pages) {
-    ordered_ = std::make_unique<OrderedBlocks>(*backend_, heap_);
+    ordered_ = std::make_unique<OrderedBlocks>(*backend_, heap_, lock_);
     empty_block_ = uintptr_t{1} << 62;  // other people's addresses may be small
     caching_ = false;
     idle_delay_ = INFINITY;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <new>
+#include <utility>
 
 #include "arena/address_map.hpp"
 #include "base/error.hpp"
@@ -123,10 +124,25 @@ void Heap::hollow_out(bool only_aged) noexcept {
   }
 }
 
+/// Whether a small block is about to be the only thing that keeps a large region from being
+/// released.
+bool Heap::would_pin_a_region(const Range& range, Effort effort) const noexcept {
+  if (placement_ != Placement::whole_regions || is_given_ || effort == Effort::squeeze)
+    return false;
+  const Range* rest = range.after;
+  const bool is_alone =
+      range.before == nullptr && rest != nullptr && rest->is_hole && rest->after == nullptr;
+  return is_alone && rest->size > std::max(4 * range.size, 16 * MiB);
+}
+
 Range* Heap::place(Request& request, Zone zone, size_t alignment, size_t phase) {
   Ranges& ranges = ranges_of(request.pool, zone);
   for (;;) {
-    if (Range* range = ranges.take(rounded(request), alignment, phase)) {
+    Range* range = ranges.take(rounded(request), alignment, phase);
+    if (range != nullptr && would_pin_a_region(*range, request.effort)) {
+      ranges.give_back(std::exchange(range, nullptr));
+    }
+    if (range != nullptr) {
       if (!range->region->damaged) return range;
       ranges.withdraw(ranges.give_back(range));
     } else if (request.effort == Effort::reuse) {

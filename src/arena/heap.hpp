@@ -49,6 +49,7 @@ class Heap {
   }
   Ranges& ranges_of(const Region& region) noexcept { return ranges_of(region.pool, region.zone); }
   Range* place(Request& request, Zone zone, size_t alignment, size_t phase);
+  bool would_pin_a_region(const Range& range, Effort effort) const noexcept;
   Region* add_paged_region(Zone zone, size_t block_size);
   Region* add_whole_region(Request& request, Zone zone, size_t block_size);
   bool extend(Request& request, Zone zone, size_t alignment);

@@ -8,26 +8,21 @@ namespace allocator::core {
 namespace {
 
 constexpr size_t kMostPools = 64;
+constexpr size_t kUnquestionedBytes = 64 * MiB;
 
 }  // namespace
 
-OrderedBlocks::OrderedBlocks(Backend& backend, Heap& heap)
-    : backend_(backend),
-      heap_(heap),
+OrderedBlocks::OrderedBlocks(Backend& backend, Heap& heap, Lock& lock)
+    : heap_(heap),
       capabilities_(backend.capabilities()),
       memory_bytes_(backend.memory_bytes()),
-      streams_(backend) {}
+      streams_(backend, lock) {}
 
 uintptr_t OrderedBlocks::take(Request& request, Client client) {
   std::list<Block> node{
       {nullptr, request.size, client, {streams_.sight(request.stream, client)}, {}}};
   Block& block = node.front();
   const bool unknown = request.stream == ALLOCATOR_STREAM_UNKNOWN;
-  if (!unknown && backend_.is_capturing(request.stream)) {
-    reject(
-        "the stream is capturing a graph, which would keep using the block after its free; "
-        "allocate before the capture");
-  }
   // A framework that names no stream orders its own work. Another caller may not.
   if (unknown && client == Client::direct) add_use(block, block.own.lane, kUntilFreed);
 
@@ -51,18 +46,20 @@ uintptr_t OrderedBlocks::take(Request& request, Client client) {
     throw;
   }
   live_.splice(live_.end(), node);
+  peak_bytes_ = std::max(peak_bytes_, live_bytes_ += block.range->size);
   return block.range->address;
 }
 
 void OrderedBlocks::give_back(Block& block, Stream stream) noexcept {
   const Tick now = streams_.now();
+  live_bytes_ -= block.range->size;
   if (stream != ALLOCATOR_STREAM_OWN && capabilities_.asynchronous) {
     try {
       const LanePointer lane = streams_.sight(stream, block.client);
       if (lane != block.own.lane) add_use(block, lane, now);
       // The last chance, perhaps, to tell when this stream has got here.
       const bool markable = stream != ALLOCATOR_STREAM_UNKNOWN && lane->id != kDefaultStreamId;
-      if (markable && !backend_.is_capturing(stream)) streams_.mark(*lane, stream);
+      if (markable) streams_.mark(*lane, stream);
     } catch (const std::exception&) {
       block.own.lane = streams_.whole_device();
     }
@@ -102,18 +99,22 @@ void OrderedBlocks::record_work(Block& block, Stream stream) {
 
 void OrderedBlocks::order_after(Block& block, Stream own, Stream stream) {
   const LanePointer waiter = stream != kHost ? streams_.sight(stream, Client::direct) : nullptr;
-  if (waiter != nullptr && backend_.is_capturing(stream)) {
-    reject("the stream is capturing a graph, which cannot wait for work outside it");
-  }
+  std::vector<Use> uses;
   for (const Use& use : block.uses) {
-    if (use.tick != kUntilFreed && use.lane != waiter) streams_.wait_for(use, stream);
+    if (use.tick != kUntilFreed && use.lane != waiter) uses.push_back(use);
   }
-  if (own == ALLOCATOR_STREAM_UNKNOWN || block.own.lane == waiter) return;
-  const Use so_far{block.own.lane, streams_.now()};
-  // In another thread, the handle of a per-thread stream is another stream's.
-  if (own != ALLOCATOR_STREAM_OWN && streams_.sight(own, block.client) == block.own.lane)
-    streams_.mark(*block.own.lane, own);
-  streams_.wait_for(so_far, stream);
+  if (own != ALLOCATOR_STREAM_UNKNOWN && block.own.lane != waiter) {
+    uses.push_back({block.own.lane, streams_.now()});
+    // In another thread, the handle of a per-thread stream is another stream's.
+    if (own != ALLOCATOR_STREAM_OWN && streams_.sight(own, block.client) == block.own.lane)
+      streams_.mark(*block.own.lane, own);
+  }
+  wait_for(std::move(uses), stream);
+}
+
+/// They are a copy, since their block may go while the lock is let go.
+void OrderedBlocks::wait_for(std::vector<Use> uses, Stream stream) {
+  for (const Use& use : uses) streams_.wait_for(use, stream);
 }
 
 void OrderedBlocks::release_idle() noexcept {
@@ -144,6 +145,7 @@ size_t OrderedBlocks::pool_of(const LanePointer& lane) {
     pools_.emplace_back();
   }
   pools_[chosen].last_free = {lane, 0};
+  pools_[chosen].was_stripped = false;
   return chosen;
 }
 
@@ -151,11 +153,14 @@ size_t OrderedBlocks::pool_of(const LanePointer& lane) {
 Range* OrderedBlocks::find_room(Request& request) {
   Range* range = attempt(request, Effort::reuse);
   if (range == nullptr && collect()) range = attempt(request, Effort::reuse);
-  if (range == nullptr) range = attempt(request, Effort::grow);
+  if (range != nullptr) return range;
+  stop_hoarding(request);
+  range = attempt(request, Effort::grow);
   // Pinned memory is mostly waiting for single copies, and the oldest may be enough.
   while (range == nullptr && capabilities_.host_access && !withheld_.empty()) {
-    for (const Use& use : withheld_.front().uses) streams_.wait_for(use, kHost);
-    streams_.wait_for(withheld_.front().own, kHost);
+    std::vector<Use> uses = withheld_.front().uses;
+    uses.push_back(withheld_.front().own);
+    wait_for(std::move(uses), kHost);
     collect();
     range = attempt(request, Effort::reuse);
   }
@@ -172,6 +177,25 @@ Range* OrderedBlocks::find_room(Request& request) {
   }
   heap_.release_idle(false);
   return nullptr;
+}
+
+/// Memory that no request can reach piles up: in the pools of streams that have gone, in regions
+/// that have become too small, and behind work whose end nobody reports. Releasing it means waiting
+/// for the device, so that is put off until the arena would grow to twice what it has ever needed.
+void OrderedBlocks::stop_hoarding(const Request& request) {
+  const Pages& pages = heap_.pages();
+  const size_t needed = std::max(peak_bytes_, live_bytes_ + request.size);
+  const size_t grown = pages.reserved_bytes() + request.size;
+  if (grown <= std::max(2 * needed, justified_bytes_) + kUnquestionedBytes) return;
+  // A stream that comes back for what was taken from it would do so at every step.
+  if (pools_[request.pool].was_stripped) {
+    justified_bytes_ = grown;
+    return;
+  }
+  settle();
+  heap_.release_idle(false);
+  justified_bytes_ = std::max(justified_bytes_, pages.reserved_bytes());
+  for (Pool& pool : pools_) pool.was_stripped |= &pool != &pools_[request.pool];
 }
 
 Range* OrderedBlocks::attempt(Request& request, Effort effort) {

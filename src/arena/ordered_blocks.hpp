@@ -29,7 +29,7 @@ class OrderedBlocks {
     std::vector<Use> uses;
   };
 
-  OrderedBlocks(Backend& backend, Heap& heap);
+  OrderedBlocks(Backend& backend, Heap& heap, Lock& lock);
 
   /// Zero if there is no room, with the reason in `request`.
   uintptr_t take(Request& request, Client client);
@@ -50,23 +50,29 @@ class OrderedBlocks {
     /// Its stream, and the last free that went straight back. Pinned memory has neither.
     Use last_free;
     size_t blocks = 0;
+    /// Whether its idle memory was released for another pool's sake.
+    bool was_stripped = false;
   };
 
   size_t pool_of(const LanePointer& lane);
   Range* find_room(Request& request);
+  void stop_hoarding(const Request& request);
   Range* attempt(Request& request, Effort effort);
   void add_use(Block& block, LanePointer lane, Tick tick);
+  void wait_for(std::vector<Use> uses, Stream stream);
   bool collect();
   void settle();
   void end(const Block& block) noexcept;
 
-  Backend& backend_;
   Heap& heap_;
   const Capabilities capabilities_;
   const size_t memory_bytes_;
   Streams streams_;
   std::vector<Pool> pools_{1};
   size_t next_reassigned_ = 0;
+  size_t live_bytes_ = 0, peak_bytes_ = 0;
+  /// What the arena has been shown to need, where that is more than twice its peak.
+  size_t justified_bytes_ = 0;
   /// Blocks move between these as nodes, so that a free never allocates.
   std::list<Block> live_, withheld_;
   std::unordered_map<uintptr_t, std::list<Block>::iterator> index_;

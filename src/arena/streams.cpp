@@ -8,15 +8,20 @@ constexpr StreamId kFirstUnknownId = UINT64_MAX - kClientNames.size();
 /// Beyond this many, a new mark replaces the last.
 constexpr size_t kMostMarks = 64;
 
-}  // namespace
+class Unlocked {
+ public:
+  explicit Unlocked(Lock& lock) : lock_(lock) { lock.unlock(); }
+  ~Unlocked() { lock_.lock(); }
 
-Streams::~Streams() {
-  pass(*whole_device_, UINT64_MAX);
-  for (const auto& [id, lane] : lanes_) pass(*lane, UINT64_MAX);
-}
+ private:
+  Lock& lock_;
+};
+
+}  // namespace
 
 LanePointer Streams::sight(Stream stream, Client client) {
   const bool unknown = stream == ALLOCATOR_STREAM_UNKNOWN;
+  if (!unknown) backend_.refuse_capture(stream);
   const StreamId real_id = backend_.identify(unknown ? ALLOCATOR_STREAM_DEFAULT : stream);
   const StreamId id = unknown ? kFirstUnknownId + static_cast<StreamId>(client) : real_id;
   if (recent_ == nullptr || recent_->id != id) {
@@ -28,7 +33,7 @@ LanePointer Streams::sight(Stream stream, Client client) {
     }
     recent_ = found->second;
   }
-  if (recent_->is_wanted && !unknown && !backend_.is_capturing(stream)) mark(*recent_, stream);
+  if (recent_->is_wanted && !unknown) mark(*recent_, stream);
   return recent_;
 }
 
@@ -51,10 +56,20 @@ bool Streams::has_passed(const Use& use) {
 void Streams::wait_for(const Use& use, Stream stream) {
   if (is_known_passed(use)) return;
   Lane* lane = cover(use);
-  if (lane == nullptr) return synchronize();
+  if (lane == nullptr) {
+    const Tick tick = now();
+    {
+      const Unlocked waiting(lock_);
+      backend_.synchronize(kHost);
+    }
+    return pass(*whole_device_, tick);
+  }
   const auto is_late_enough = [&](const Lane::Mark& mark) { return mark.tick >= use.tick; };
   const Lane::Mark mark = *std::find_if(lane->marks.begin(), lane->marks.end(), is_late_enough);
-  backend_.make_wait(stream, mark.event);
+  {
+    const Unlocked waiting(lock_);
+    backend_.make_wait(stream, mark.event.get());
+  }
   if (stream == kHost) pass(*lane, mark.tick);
 }
 
@@ -76,32 +91,28 @@ Lane* Streams::cover(const Use& use) {
 
 void Streams::add_mark(Lane& lane, Event event) {
   if (event == nullptr) return;
-  if (lane.marks.size() == kMostMarks) {
-    backend_.discard(lane.marks.back().event);
-    lane.marks.pop_back();
-  }
-  lane.marks.push_back({now(), event});
+  std::shared_ptr<void> owned(event,
+                              [&backend = backend_](Event spent) { backend.discard(spent); });
+  if (lane.marks.size() == kMostMarks) lane.marks.pop_back();
+  lane.marks.push_back({now(), std::move(owned)});
   lane.polled = 0;
 }
 
 void Streams::poll(Lane& lane) {
-  while (!lane.marks.empty() && backend_.has_passed(lane.marks.front().event))
+  while (!lane.marks.empty() && backend_.has_passed(lane.marks.front().event.get()))
     pass(lane, lane.marks.front().tick);
 }
 
 void Streams::pass(Lane& lane, Tick tick) noexcept {
   lane.passed = std::max(lane.passed, tick);
-  for (; !lane.marks.empty() && lane.marks.front().tick <= tick; lane.marks.pop_front())
-    backend_.discard(lane.marks.front().event);
+  while (!lane.marks.empty() && lane.marks.front().tick <= tick) lane.marks.pop_front();
 }
 
 /// Those that no block refers to, each time their number has doubled.
 void Streams::forget_idle_lanes() noexcept {
   if (lanes_.size() < lanes_before_forgetting_) return;
   for (auto entry = lanes_.begin(); entry != lanes_.end();) {
-    const bool idle = entry->second.use_count() == 1;
-    if (idle) pass(*entry->second, UINT64_MAX);
-    entry = idle ? lanes_.erase(entry) : std::next(entry);
+    entry = entry->second.use_count() == 1 ? lanes_.erase(entry) : std::next(entry);
   }
   lanes_before_forgetting_ = 2 * lanes_.size() + 32;
 }

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "arena/ledger.hpp"
+#include "base/lock.hpp"
 #include "device/backend.hpp"
 
 namespace allocator::core {
@@ -17,7 +18,8 @@ using Tick = uint64_t;
 struct Lane {
   struct Mark {
     Tick tick;
-    Event event;
+    /// Shared with whoever is waiting for it without the lock.
+    std::shared_ptr<void> event;
   };
 
   explicit Lane(StreamId id) : id(id) {}
@@ -47,11 +49,11 @@ struct Use {
 /// synchronisation. Not thread-safe.
 class Streams {
  public:
-  explicit Streams(Backend& backend) : backend_(backend) {}
-  ~Streams();
+  /// `lock` is held by every caller.
+  Streams(Backend& backend, Lock& lock) : backend_(backend), lock_(lock) {}
 
-  /// For a handle that the caller has just passed. Each client has its own lane for unknown
-  /// streams.
+  /// For a handle that the caller has just passed; throws if the stream is capturing a graph. Each
+  /// client has its own lane for unknown streams.
   LanePointer sight(Stream stream, Client client);
   /// Has an event stand for all the work on it so far, if the backend has events.
   void mark(Lane& lane, Stream stream);
@@ -67,8 +69,10 @@ class Streams {
   bool has_passed(const Use& use);
   void start_round() noexcept { ++round_; }
 
-  /// Holds back `stream`, or with kHost the caller, until the use has passed.
+  /// Holds back `stream`, or with kHost the caller, until the use has passed. While the caller
+  /// waits the lock is let go, so anything may have changed afterwards.
   void wait_for(const Use& use, Stream stream);
+  /// Keeps the lock, so that afterwards nothing that has been freed is in use.
   void synchronize();
 
  private:
@@ -83,6 +87,7 @@ class Streams {
   void forget_idle_lanes() noexcept;
 
   Backend& backend_;
+  Lock& lock_;
   Tick clock_ = 0;
   uint64_t round_ = 1;
   const LanePointer whole_device_ = std::make_shared<Lane>(UINT64_MAX);

@@ -39,7 +39,7 @@ void copy_staged(Place to, Place from, size_t size, Stream stream) {
   const Device gpu = is_upload ? to.device : from.device;
   Arena& arena = *Registry::instance().staging_arena(pinned_beside(gpu));
   const size_t piece =
-      std::clamp<size_t>(align_down(arena.options().limit / 4, 64 * KiB), 64 * KiB, 4 * MiB);
+      std::clamp<size_t>(align_down(arena.options().limit / 4, 16 * KiB), 16 * KiB, 4 * MiB);
   arena.backend().identify(stream);  // refuses after a fork, when the mutex may be held for good
   const std::lock_guard<std::mutex> turn(arena.staging_mutex());
 
@@ -92,9 +92,8 @@ void copy_between(Place to, Place from, size_t size, Stream stream) {
   const auto [device, other] =
       is_on_host(to.device) ? std::pair(from.device, to.device) : std::pair(to.device, from.device);
   Backend& backend = backend_of(device);
+  backend.refuse_capture(stream);
   backend.check_stream(stream);
-  if (backend.is_capturing(stream))
-    reject("the stream is capturing a graph; copy before or after the capture");
 
   const Direction direction = !is_on_host(other)   ? ALLOCATOR_WITHIN_DEVICE
                               : other == to.device ? ALLOCATOR_TO_HOST

@@ -112,7 +112,8 @@ class Backend {
   virtual StreamId identify(Stream) { return kDefaultStreamId; }
   /// Throws if the stream is another device's.
   virtual void check_stream(Stream) {}
-  virtual bool is_capturing(Stream) { return false; }
+  /// Throws if it is capturing a graph. This comes first: most other calls would break the capture.
+  virtual void refuse_capture(Stream) {}
   /// Both give null where there are no such events. The second is over all streams.
   virtual Event record(Stream) { return nullptr; }
   virtual Event record_all() { return nullptr; }

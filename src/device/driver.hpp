@@ -36,7 +36,11 @@ class Driver : public driver_api::Functions {
   template <typename... Parameters, typename... Arguments>
   int attempt(const driver_api::Function<Parameters...>& function,
               Arguments... arguments) const noexcept {
-    return is_usable() ? function.address(arguments...) : kUnusable;
+    if (!is_usable()) return kUnusable;
+    const int result = function.address(arguments...);
+    // Or a framework's next check would take it for its own, though we may have recovered.
+    if (result != driver_api::kSuccess && is_hip()) hip_clear_error.address();
+    return result;
   }
 
   template <typename Function, typename... Arguments>

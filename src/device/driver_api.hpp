@@ -52,6 +52,7 @@ struct Function {
 #define ALLOCATOR_DRIVER_FUNCTIONS(X)                                                            \
   X(init, "cuInit", "hipInit", false, unsigned)                                                  \
   X(hip_version, nullptr, "hipRuntimeGetVersion", false, int*)                                   \
+  X(hip_clear_error, nullptr, "hipGetLastError", false, )                                        \
   X(count_devices, "cuDeviceGetCount", "hipGetDeviceCount", false, int*)                         \
   X(get_device, "cuDeviceGet", nullptr, false, int*, int)                                        \
   X(get_attribute, "cuDeviceGetAttribute", nullptr, false, int*, int, int)                       \

@@ -145,8 +145,8 @@ void GpuBackend::check_stream(Stream stream) {
   }
 }
 
-bool GpuBackend::is_capturing(Stream stream) {
-  if (as_address(stream) <= kLegacyStream) return false;
+void GpuBackend::refuse_capture(Stream stream) {
+  if (as_address(stream) <= kLegacyStream) return;
   int status;
   if (is_special(stream)) {
     const Visit visit(*this);
@@ -154,7 +154,7 @@ bool GpuBackend::is_capturing(Stream stream) {
   } else {
     driver_.call(driver_.is_capturing, stream, &status);
   }
-  return status != 0;
+  if (status != 0) reject("the stream is capturing a graph; allocate and copy before the capture");
 }
 
 template <typename Record>

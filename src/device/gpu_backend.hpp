@@ -29,7 +29,7 @@ class GpuBackend : public Backend {
 
   StreamId identify(Stream stream) override;
   void check_stream(Stream stream) override;
-  bool is_capturing(Stream stream) override;
+  void refuse_capture(Stream stream) override;
   Event record(Stream stream) override;
   Event record_all() override;
   bool has_passed(Event event) override;

@@ -2,6 +2,7 @@
 // default arena.
 #include <array>
 #include <atomic>
+#include <unordered_set>
 #include <utility>
 
 #include "abi/barrier.hpp"
@@ -36,6 +37,24 @@ void free(Device device, void* block) noexcept {
 std::atomic<allocator_device_kind> torch_kind{ALLOCATOR_KIND_CUDA};
 /// A bit for each GPU that PyTorch has drawn on. No other is to be touched.
 std::atomic<uint64_t> torch_gpus{0};
+
+/// Blocks that a stream of another GPU may use. No arena can follow that, so their free waits.
+struct Travellers {
+  Lock lock;
+  std::unordered_set<void*> blocks;
+  std::atomic<bool> any{false};
+
+  void add(void* block) {
+    const std::lock_guard<Lock> guard(lock);
+    blocks.insert(block);
+    any = true;
+  }
+  bool remove(void* block) noexcept {
+    if (!any) return false;
+    const std::lock_guard<Lock> guard(lock);
+    return blocks.erase(block) != 0;
+  }
+}& travellers = *new Travellers;
 
 template <typename Action>
 void for_each_torch_arena(Action action) {
@@ -77,16 +96,25 @@ void* allocator_private_torch_allocate(size_t size, int index, allocator_stream 
 }
 
 void allocator_private_torch_free(void* block, size_t, int index, allocator_stream) {
-  allocator::core::free(ALLOCATOR_DEVICE(torch_kind.load(), index), block);
+  const Device device = ALLOCATOR_DEVICE(torch_kind.load(), index);
+  const auto wait = [&](Arena& arena) {
+    if (arena.device() != device) arena.backend().synchronize(ALLOCATOR_STREAM_UNKNOWN);
+  };
+  // If the wait fails, the block is better lost than reused.
+  if (travellers.remove(block) && guarded([&] { for_each_torch_arena(wait); })) return;
+  allocator::core::free(device, block);
 }
 
 void allocator_private_torch_record_stream(void* block, allocator_stream stream) {
   for_each_torch_arena([&](Arena& arena) {
     if (!arena.has_block(as_address(block))) return;
-    // A stream of another GPU cannot be followed from this one.
-    if (guarded([&] { arena.record_stream(as_address(block), stream); })) {
-      throw std::runtime_error(std::string("allocator: ") + allocator_last_error());
-    }
+    const bool is_elsewhere =
+        guarded([&] { arena.backend().refuse_capture(stream); }) == ALLOCATOR_OK &&
+        guarded([&] { arena.backend().check_stream(stream); }) != ALLOCATOR_OK;
+    // Every GPU's default stream has the same handle.
+    const bool may_be_elsewhere = stream == nullptr && __builtin_popcountll(torch_gpus) > 1;
+    if (is_elsewhere || may_be_elsewhere) travellers.add(block);
+    if (!is_elsewhere) arena.record_stream(as_address(block), stream);
   });
 }
 

@@ -270,3 +270,10 @@ def test_a_repeated_step_makes_no_memory_call_and_fits_close_to_its_live_bytes()
         limit = int(1.04 * arena.stats().peak_live_bytes) + 8 * MiB
         assert tracing.replay(lifetimes, limit, "cuda").fits
         assert gpu.hazards == []
+
+
+def test_a_small_block_does_not_pin_a_large_idle_region(lazy_gpu):
+    arena = Arena(f"{lazy_gpu.vendor}_pinned", "1GiB")
+    arena.allocate("900MiB").close()
+    kept = arena.allocate("2MiB")
+    assert (arena.trim(), lazy_gpu.pinned_bytes) == (900 * MiB, kept.nbytes)

@@ -21,7 +21,7 @@ def test_an_upload_has_finished_with_its_pageable_source_and_precedes_other_read
     assert set(result) == {7}
 
 
-@pytest.mark.parametrize("limit", [4 * MiB, 256 * 1024])
+@pytest.mark.parametrize("limit", [4 * MiB, 64 * 1024])
 def test_staging_is_bounded(lazy_gpu, limit):
     """As in cupy/cupy#6360."""
     allocator.staging_arena(lazy_gpu.vendor).limit = limit
@@ -161,3 +161,9 @@ def test_the_cuda_array_interface_names_a_stream_that_has_the_data(gpu):
         "data": (view.ptr, False),
     }
     assert not hasattr(Arena().allocate(1), "__cuda_array_interface__")
+
+
+def test_with_no_stream_a_copy_precedes_later_work_on_the_buffers_own(gpu):
+    stream = gpu.stream()
+    copy(buffer := Arena(gpu.vendor).allocate(100, stream=stream), bytes([7]) * 100)
+    gpu.expect(buffer, 7, stream)

@@ -6,7 +6,7 @@ import pytest
 from support import MiB, library
 
 import allocator
-from allocator import hooks
+from allocator import hooks, testing
 
 pointer, size = ctypes.c_void_p, ctypes.c_size_t
 
@@ -65,3 +65,19 @@ def test_gpu_hooks_are_installed_only_by_name(installed):
     assert allocator.install("cupy")["cupy"].state in ("waiting", "hooked")
     with pytest.raises(ValueError, match="use install"), allocator.using(installed, "cupy"):
         pass
+
+
+@pytest.mark.parametrize("is_default", [True, False])
+def test_pytorch_may_record_a_stream_of_another_gpu(is_default):
+    hooks._native.set_torch_gpu(is_hip=False)
+    core = library()
+    core.allocator_private_torch_allocate.restype = pointer
+    with testing.simulate("cuda", devices=2) as gpu:
+        stream = None if is_default else gpu.stream(device=1).handle
+        block, _ = (core.allocator_private_torch_allocate(MiB, index, None) for index in (0, 1))
+        gpu.fill((block, MiB), 1, stream, device=1)
+        core.allocator_private_torch_record_stream(pointer(block), pointer(stream))
+        core.allocator_private_torch_free(pointer(block), MiB, 0, None)
+        gpu.fill((core.allocator_private_torch_allocate(MiB, 0, None), MiB), 2)
+        gpu.synchronize()
+        assert gpu.hazards == []

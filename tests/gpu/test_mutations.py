@@ -9,10 +9,14 @@ from support import ROOT, run
 
 #: A file, a pattern that occurs once in it, and what takes its place.
 MUTATIONS = {
-    "wait for an event": ("streams", r"backend_\.make_wait\(stream, mark\.event\);", ""),
-    "wait with no event": ("streams", r"return synchronize\(\);", "return;"),
+    "wait for an event": ("streams", r"backend_\.make_wait\(stream, mark\.event\.get\(\)\);", ""),
+    "wait with no event": ("streams", r"backend_\.synchronize\(kHost\);", ""),
     "wait for the device": ("streams", r"backend_\.synchronize\(ALLOCATOR_STREAM_UNKNOWN\);", ""),
-    "query an event": ("streams", r"backend_\.has_passed\(lane\.marks\.front\(\)\.event\)", "true"),
+    "query an event": (
+        "streams",
+        r"backend_\.has_passed\(lane\.marks\.front\(\)\.event\.get\(\)\)",
+        "true",
+    ),
     "event of a stream": ("streams", r"add_mark\(lane, backend_\.record\(stream\)\);", ""),
     "event of the device": ("streams", r"backend_\.record_all\(\)", "backend_.record(nullptr)"),
     "tell streams apart": ("streams", r": real_id;", ": real_id * 0;"),
@@ -21,8 +25,8 @@ MUTATIONS = {
     "stream of a free": ("ordered_blocks", r"add_use\(block, lane, now\);", ";"),
     "note a free": ("ordered_blocks", r"last_free\.tick = now;", ""),
     "note a late free": ("ordered_blocks", r"if \(at_home\) last_free\.tick = .*;", ""),
-    "follow copies": ("ordered_blocks", r"streams_\.wait_for\(use, stream\);", ";"),
-    "follow the own stream": ("ordered_blocks", r"streams_\.wait_for\(so_far, stream\);", ""),
+    "follow copies": ("ordered_blocks", r"uses\.push_back\(use\);", ";"),
+    "follow the own stream": ("ordered_blocks", r"uses\.push_back\(\{block\.own\.lane, .*;", ""),
     "withhold for the own stream": (
         "ordered_blocks",
         r"streams_\.has_passed\(block->own\)",
@@ -40,6 +44,7 @@ MUTATIONS = {
     ),
     "wait before a trim": ("ordered_blocks", r"settle\(\);(?=\s+return heap_)", ""),
     "wait before sharing a pool": ("ordered_blocks", r"settle\(\);(?=\s+chosen =)", ""),
+    "wait before a hoard goes": ("ordered_blocks", r"settle\(\);(?=\s+heap_\.release)", ""),
     "wait for a download": ("transfer", r"arena\.order_after\(arrived->address, .*;", ""),
 }
 
@@ -58,8 +63,9 @@ def status_of_stream_tests(tree):
     run("cmake", "--build", tree / "build", "--parallel", 2)
     shutil.copy(tree / "build/liballocator.so", tree / "allocator/lib")
     files = (ROOT / f"tests/gpu/test_{name}.py" for name in ("streams", "copy", "gpu_hooks"))
-    command = sys.executable, "-m", "pytest", "-x", "-k", "lazy", "--timeout=30", *files
-    return run(*command, cwd=tree, status=None).returncode
+    patience = "--timeout=20", "--timeout-method=thread"  # a mutant may spin in native code
+    command = sys.executable, "-m", "pytest", "-x", "-k", "lazy", *patience, *files
+    return run(*command, cwd=tree, env={"PYTHONPATH": str(tree)}, status=None).returncode
 
 
 @pytest.mark.full

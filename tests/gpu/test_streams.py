@@ -104,7 +104,7 @@ def test_streams_may_be_destroyed_at_any_time(gpu, make, first, limit):
         gpu.expect(buffer.view("uint8", 100), step, stream)
         for end in (buffer.close, stream.destroy)[:: 1 if first == "free" else -1]:
             end()
-    assert arena.stats().peak_reserved_bytes <= 64 * 4 * MiB
+    assert arena.stats().peak_reserved_bytes <= 80 * MiB
 
 
 def test_each_threads_default_stream_is_its_own(gpu, make):
@@ -216,17 +216,16 @@ def test_foreign_streams_are_all_the_same_stream(gpu, make):
     for form in forms:
         gpu.fill(arena.allocate(4 * MiB, stream=form), 1, stream)
     assert arena.stats().reserved_bytes == 4 * MiB
-    for bad in ("default", 1.0, -1, True, object()):
+    for bad in ("default", 1.0, -1, True, object(), np.float32(2), arena.allocate(1)):
         with pytest.raises(TypeError, match="a stream is None"):
             arena.allocate(1, stream=bad)
 
 
 def test_more_streams_than_pools_share_them_safely(gpu, make):
-    arena, kept = make(), []
-    for byte in range(70):
-        stream = gpu.stream()
-        kept.append(arena.allocate(100, stream=stream))
-        gpu.fill(arena.allocate(100, stream=stream), byte, stream)
+    arena, streams = make(), [gpu.stream() for _ in range(70)]
+    kept = [arena.allocate(100, stream=stream) for stream in streams[:64]]
+    for byte, stream in enumerate(streams):
+        gpu.fill(arena.allocate(kept[0].nbytes, stream=stream), byte, stream)
     assert arena.stats().reserved_bytes == 64 * 2 * MiB
 
 
@@ -246,3 +245,36 @@ def test_a_trim_waits_for_work_on_what_it_releases(gpu, make):
     arena, stream = make(), gpu.stream()
     gpu.fill(arena.allocate(4 * MiB, stream=stream), 1, stream)
     assert arena.trim() == 4 * MiB
+
+
+@pytest.mark.parametrize("habit", ["survivors", "recorded", "pinned", "growing"])
+def test_memory_that_nothing_can_reach_does_not_pile_up(lazy_gpu, habit):
+    arena, kept = Arena(lazy_gpu.vendor + "_pinned" * (habit in ("pinned", "growing"))), []
+    for step in range(1, 61):
+        stream = lazy_gpu.stream()
+        size = step * MiB if habit == "growing" else 60 * MiB
+        with arena.allocate(size, stream=None if habit == "recorded" else stream) as buffer:
+            buffer.record_stream(stream)
+            lazy_gpu.fill(buffer.view("uint8", 100), step, stream)
+        if habit == "survivors":
+            kept.append(arena.allocate(100, stream=stream))
+        stream.destroy()
+    assert arena.stats().peak_reserved_bytes <= (2 * 60 + 64) * MiB + len(kept) * 2 * MiB
+
+
+def test_streams_that_take_turns_settle_down_to_no_waits(lazy_gpu):
+    arena, streams = Arena(lazy_gpu.vendor), [lazy_gpu.stream() for _ in range(6)]
+    kept = [arena.allocate(100, stream=stream) for stream in streams]
+    for _ in range(6):
+        before = lazy_gpu.calls
+        for stream in streams:
+            arena.allocate(100 * MiB, stream=stream).close()
+    assert (waits(lazy_gpu.calls - before), arena.stats().live_bytes) == (0, 100 * len(kept))
+
+
+def test_one_threads_wait_does_not_hold_up_the_arena(lazy_gpu):
+    arena, counted = Arena(lazy_gpu.vendor), []
+    buffer = arena.allocate(100)
+    lazy_gpu.launch(lambda: counted.append(arena.stats().live_bytes))
+    buffer.synchronize()
+    assert counted == [100]
