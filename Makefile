@@ -1,6 +1,7 @@
 # Every target sets up what it needs in .venv. The machine needs only Python, make and g++.
 PYTHON ?= python3
 VENV ?= .venv
+CLIENTS ?= .venv-clients
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
@@ -11,7 +12,7 @@ NATIVE := $(shell find allocator bench examples include src tests -name build -p
 	\( -name '*.[ch]' -o -name '*.[ch]pp' \) -print)
 CYTHON := $(shell find allocator examples -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: demo build test test-full lint format bench clean
+.PHONY: demo build test test-full test-clients lint format bench clean
 
 demo: build
 	$(BIN)/allocator compare --repeat 3 examples/option_prices.py
@@ -23,6 +24,10 @@ test: build $(VENV)/.tools
 
 test-full: test
 	$(BIN)/pytest -m full --timeout 3600
+
+# The GPU builds of PyTorch and CuPy, on the simulator. They take 6 GB, in their own environment.
+test-clients: build $(CLIENTS)/.tools
+	PYTHONPATH=$(CURDIR) $(CLIENTS)/bin/pytest -m clients tests/clients
 
 # The compiler's warnings are errors here, and in the native tests' build.
 lint: export ALLOCATOR_WERROR = 1
@@ -66,4 +71,10 @@ $(VENV)/.tools: $(VENV)/.base
 
 $(VENV)/.built: $(VENV)/.base $(SOURCES)
 	$(PIP) --no-build-isolation --no-deps --editable .
+	touch $@
+
+$(CLIENTS)/.tools: requirements-clients.txt
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--requirement $<
 	touch $@

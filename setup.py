@@ -10,8 +10,16 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-#: The plain libraries, and what follows ".so" in their names.
-LIBRARIES = {"liballocator": "", "liballocator_simulator": "", "libcuda": ".1", "libamdhip64": ".7"}
+#: Names under which the simulator is found: the drivers, then what PyTorch and CuPy also load.
+ALIASES = [
+    *("libcuda.so.1", "libamdhip64.so.7", "libamdhip64.so"),
+    *("libnvidia-ml.so.1", "librocfft.so.0", "libroctracer64.so.4", "libroctx64.so.4"),
+]
+#: The plain libraries' files, by the last part of an extension's name, which cannot hold a dot.
+FILES = {
+    name.replace(".", "_"): name
+    for name in ("liballocator.so", "liballocator_simulator.so", *ALIASES)
+}
 SIMULATOR = "src/simulator"
 FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 WARNINGS = ["-Wall", "-Wextra", *(["-Werror"] if os.environ.get("ALLOCATOR_WERROR") else [])]
@@ -24,7 +32,7 @@ def files(folder: str, pattern: str) -> list[str]:
 def library(name: str, sources: list[str], exports: str, *linker: str) -> Extension:
     folders = {str(Path(source).parent) for source in sources} | {"include", "src/base"}
     return Extension(
-        f"allocator.lib.{name}",
+        f"allocator.lib.{name}_so",
         sources,
         include_dirs=["include", "src"],
         depends=[*(path for folder in sorted(folders) for path in files(folder, "*.h*")), exports],
@@ -53,11 +61,11 @@ def simulator() -> Extension:
 def alias(name: str) -> Extension:
     """In a folder of its own, where no program finds it in place of the driver by accident."""
     return Extension(
-        f"allocator.lib.simulated.{name}",
+        "allocator.lib.simulated." + name.replace(".", "_"),
         [f"{SIMULATOR}/alias.cpp"],
         depends=[f"{SIMULATOR}/alias.map"],
         extra_link_args=[
-            f"-Wl,-soname,{name}.so{LIBRARIES[name]},--version-script={SIMULATOR}/alias.map",
+            f"-Wl,-soname,{name},--version-script={SIMULATOR}/alias.map",
             "-Wl,-rpath,$ORIGIN/..,--no-as-needed,-lallocator_simulator",
         ],
     )
@@ -79,9 +87,9 @@ def binding(source: str) -> Extension:
 
 class BuildExtensions(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
-        parts = fullname.split(".")
-        if parts[-1] in LIBRARIES:
-            return f"{Path(*parts)}.so{LIBRARIES[parts[-1]]}"
+        *folders, name = fullname.split(".")
+        if name in FILES:
+            return str(Path(*folders, FILES[name]))
         return super().get_ext_filename(fullname)
 
     def build_extensions(self) -> None:
@@ -89,14 +97,11 @@ class BuildExtensions(build_ext):
         for name in ("linker_so", "linker_so_cxx"):
             command = getattr(self.compiler, name, [])
             command[:] = [word for word in command if not word.startswith("-Wl,-rpath")]
-        libraries, aliases, bindings = (
-            self.extensions[:2],
-            self.extensions[2:4],
-            self.extensions[4:],
-        )
+        libraries, dependents = self.extensions[:2], self.extensions[2:]
+        aliases, bindings = dependents[: len(ALIASES)], dependents[len(ALIASES) :]
         for extension in libraries:
             self.build_with_every_core(extension)
-        for extension in (*aliases, *bindings):
+        for extension in dependents:
             extension.library_dirs.append(str(Path(self.build_lib, "allocator", "lib")))
         # In turn, since they share an object file.
         for extension in aliases:
@@ -132,8 +137,7 @@ setup(
     ext_modules=[
         core(),
         simulator(),
-        alias("libcuda"),
-        alias("libamdhip64"),
+        *map(alias, ALIASES),
         *cythonize(
             [binding(source) for source in files("allocator", "*.pyx")],
             build_dir="build/cython",

@@ -1,7 +1,16 @@
 """A simulated GPU, on which memory bugs reproduce with no hardware. See docs/simulator.md."""
 
-from allocator.testing._gpu import Hazard, SimulatedGpu, simulate
+from allocator.testing._clients import client_environment
+from allocator.testing._gpu import Hazard, SimulatedGpu, simulate, simulate_until_exit
 from allocator.testing._library import SimulatorError
 from allocator.testing._stream import SimulatedStream
 
-__all__ = ["Hazard", "SimulatedGpu", "SimulatedStream", "SimulatorError", "simulate"]
+__all__ = [
+    "Hazard",
+    "SimulatedGpu",
+    "SimulatedStream",
+    "SimulatorError",
+    "client_environment",
+    "simulate",
+    "simulate_until_exit",
+]

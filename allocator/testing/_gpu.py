@@ -1,5 +1,6 @@
 """A simulation, and what a test can do with it."""
 
+import atexit
 import contextlib
 import ctypes
 import json
@@ -12,12 +13,14 @@ from typing import Any, Protocol, TypeAlias
 from allocator import _device
 from allocator._sizes import Size, parse_size
 from allocator.testing import _library
+from allocator.testing._clients import stand_in_for_missing_driver
 from allocator.testing._kernels import Kernels
 from allocator.testing._stream import SimulatedStream, handle_of
 
 _MOST_DEVICES = 64
 _NO_CONTEXT = -1
 _SCHEDULES = ["lazy", "eager"]
+_use_driver = getattr(_device, "use_driver", lambda vendor, path: None)
 _OBJECTS = ["allocations", "reservations", "handles", "mappings", "events"]
 
 
@@ -206,9 +209,13 @@ class SimulatedGpu:
         return content.raw
 
     def _close(self) -> None:
-        self._last_reports = {n: self._report(n) for n in ("hazards", "calls", "failed_call")}
-        self._connection.close()
-        self._kernels.clear()
+        try:
+            self.fail_call(None)
+            _use_driver(self.vendor, None)
+        finally:
+            self._last_reports = {n: self._report(n) for n in ("hazards", "calls", "failed_call")}
+            self._connection.close()
+            self._kernels.clear()
 
 
 @contextlib.contextmanager
@@ -219,22 +226,38 @@ def simulate(
 
     Work runs as late as it may ("lazy"), at once ("eager"), or at random from an integer seed.
     """
-    if vendor not in _library.SONAMES:
-        raise ValueError(f"the vendor is 'cuda' or 'rocm', not {vendor!r}")
+    gpu = _open(vendor, devices, memory, schedule)
+    try:
+        yield gpu
+    finally:
+        gpu._close()
+    gpu._kernels.raise_error()
+
+
+def simulate_until_exit(
+    vendor: str = "cuda", devices: int = 1, memory: Size = "16GiB", schedule: str | int = "lazy"
+) -> SimulatedGpu:
+    """`simulate` for frameworks such as PyTorch, which hold streams and memory to the very end."""
+    gpu = _open(vendor, devices, memory, schedule)
+    # Python kernels must have run while there is still an interpreter.
+    atexit.register(gpu.synchronize)
+    return gpu
+
+
+def _open(vendor: str, devices: int, memory: Size, schedule: str | int) -> SimulatedGpu:
+    _library.check_vendor(vendor)
     if not 1 <= operator.index(devices) <= _MOST_DEVICES:
         raise ValueError(f"a simulation has 1 to {_MOST_DEVICES} devices, not {devices}")
     capacity = parse_size(memory, _no_total)
     connection = _library.Connection(vendor, devices, capacity, *_schedule_of(schedule))
     gpu = SimulatedGpu(vendor, devices, connection)
-    use_driver = getattr(_device, "use_driver", lambda vendor, path: None)
-    with contextlib.ExitStack() as stack:
-        stack.callback(gpu._close)
-        _library.stand_in_for_missing_driver(vendor)
-        use_driver(vendor, str(_library.PATH))
-        stack.callback(use_driver, vendor, None)
-        stack.callback(gpu.fail_call, None)
-        yield gpu
-    gpu._kernels.raise_error()
+    try:
+        stand_in_for_missing_driver(vendor)
+        _use_driver(vendor, str(_library.PATH))
+    except BaseException:
+        connection.close()
+        raise
+    return gpu
 
 
 def _schedule_of(schedule: str | int) -> tuple[int, int]:

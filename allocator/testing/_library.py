@@ -11,7 +11,7 @@ from allocator._paths import get_library_dir
 PATH = Path(get_library_dir(), "liballocator_simulator.so")
 ALIASES = PATH.parent / "simulated"
 #: In the order in which the library numbers the vendors.
-SONAMES = {"cuda": "libcuda.so.1", "rocm": "libamdhip64.so.7"}
+SONAMES = {"cuda": ["libcuda.so.1"], "rocm": ["libamdhip64.so.7", "libamdhip64.so"]}
 
 #: What each function takes after the vendor.
 _ARGUMENTS: dict[str, list[Any]] = {
@@ -43,6 +43,11 @@ class SimulatorError(RuntimeError):
     """The simulated GPU refused a request."""
 
 
+def check_vendor(vendor: str) -> None:
+    if vendor not in SONAMES:
+        raise ValueError(f"the vendor is 'cuda' or 'rocm', not {vendor!r}")
+
+
 @functools.cache
 def _functions() -> dict[str, Any]:
     library = ctypes.CDLL(str(PATH))
@@ -72,12 +77,3 @@ class Connection:
     def close(self) -> None:
         self.call("close")
         self.closed = True
-
-
-@functools.cache
-def stand_in_for_missing_driver(vendor: str) -> None:
-    """Has the driver's name lead to the simulator, as the loader looks at loaded sonames first."""
-    try:
-        ctypes.CDLL(SONAMES[vendor])
-    except OSError:
-        ctypes.CDLL(str(ALIASES / SONAMES[vendor]))

@@ -1,2 +1,2 @@
-// Linked on its own under each driver's soname. The library is empty and depends on the simulator,
-// where the loader then finds the driver's functions.
+// Linked on its own under each vendor library's name. The result is empty and depends on the
+// simulator, where the loader then finds the functions.

@@ -22,7 +22,7 @@ constexpr int kLastCudaAttribute = 160;
 
 }  // namespace
 
-int cuda_attribute(Gpu&, int attribute) {
+int cuda_attribute(int attribute) {
   require(attribute > 0 && attribute <= kLastCudaAttribute, "no such attribute");
   switch (attribute) {
     case 1:  // threads per block
@@ -40,6 +40,37 @@ int cuda_attribute(Gpu&, int attribute) {
     default:  // most of the others say whether a feature is there
       return 0;
   }
+}
+
+int hip_attribute(int attribute) {
+  require(attribute >= 0, "no such attribute");
+  switch (attribute) {
+    case 23:  // compute capability, major
+      return 9;
+    case 56:  // threads per block
+      return 1024;
+    case 87:  // warp size
+      return 64;
+    case 3:   // can map host memory
+    case 63:  // multiprocessors
+    case 85:  // unified addressing
+    case 89:  // virtual memory management
+    case 90:  // can register host memory
+      return 1;
+    default:
+      return 0;
+  }
+}
+
+CudaProperties cuda_properties(Gpu& gpu, int device) {
+  CudaProperties properties{};
+  get_device_name(gpu, properties.name, sizeof properties.name, device);
+  properties.total_memory = gpu.memory.capacity();
+  properties.threads_per_block = cuda_attribute(1);
+  properties.warp_size = cuda_attribute(10);
+  properties.multiprocessors = cuda_attribute(16);
+  properties.major = cuda_attribute(75);
+  return properties;
 }
 
 PointerAttributes pointer_attributes(Gpu& gpu, Word address) {

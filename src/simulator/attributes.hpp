@@ -22,8 +22,30 @@ struct HipPointerAttributes {
   unsigned flags;
 };
 
+/// cudaDeviceProp, with the fields that stay zero run together.
+struct CudaProperties {
+  char name[256];
+  char identifiers[32];
+  size_t total_memory;
+  size_t shared_memory_per_block;
+  int registers_per_block;
+  int warp_size;
+  size_t pitch;
+  int threads_per_block;
+  int block_and_grid_limits[6];
+  size_t constant_memory;
+  int major;
+  int minor;
+  size_t texture_alignments[2];
+  int multiprocessors;
+  int others[155];
+};
+
 /// The driver and the runtime number their attributes alike.
-int cuda_attribute(Gpu& gpu, int attribute);
+int cuda_attribute(int attribute);
+int hip_attribute(int attribute);
+
+CudaProperties cuda_properties(Gpu& gpu, int device);
 
 PointerAttributes pointer_attributes(Gpu& gpu, Word address);
 

@@ -57,7 +57,7 @@ SIMULATOR_API int cuDeviceGetName(char* name, int length, int device) {
 SIMULATOR_API int cuDeviceGetAttribute(int* value, int attribute, int device) {
   return cuda(__func__, [&](Gpu& gpu) {
     gpu.checked(device);
-    out(value) = cuda_attribute(gpu, attribute);
+    out(value) = cuda_attribute(attribute);
   });
 }
 

@@ -64,4 +64,18 @@ int driver_call(Vendor vendor, const char* name, Body&& body) {
   });
 }
 
+/// By vendor, what hipGetLastError and cudaGetLastError report.
+inline thread_local int last_error[2];
+
+/// The same for HIP and CUDA's runtime, which start on their first call and remember errors.
+template <typename Body>
+int runtime_call(Vendor vendor, const char* name, Body&& body) {
+  const int status = driver_call(vendor, name, [&](Gpu& gpu) {
+    gpu.initialized = true;
+    return body(gpu);
+  });
+  if (status != kSuccess && status != kNotReady) last_error[vendor] = status;
+  return status;
+}
+
 }  // namespace allocator::simulator

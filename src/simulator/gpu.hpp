@@ -15,7 +15,7 @@ struct ThreadState {
   uintptr_t simulation = 0;
   /// CUDA's stack of contexts, each named by its device.
   std::vector<int> contexts;
-  /// The current device of HIP, and of CUDA's runtime while there is no context.
+  /// HIP's current device.
   int device = 0;
   CaptureMode capture_mode = kGlobal;
   std::vector<Stream*> streams;

@@ -7,16 +7,9 @@
 namespace allocator::simulator {
 namespace {
 
-thread_local int last_error = kSuccess;
-
 template <typename Body>
 int hip(const char* name, Body&& body) {
-  const int status = driver_call(kRocm, name, [&](Gpu& gpu) {
-    gpu.initialized = true;
-    return body(gpu);
-  });
-  if (status != kSuccess && status != kNotReady) last_error = status;
-  return status;
+  return runtime_call(kRocm, name, body);
 }
 
 }  // namespace
@@ -34,9 +27,9 @@ SIMULATOR_API const char* hipGetErrorName(int status) {
 
 SIMULATOR_API const char* hipGetErrorString(int status) { return hipGetErrorName(status); }
 
-SIMULATOR_API int hipGetLastError() { return std::exchange(last_error, kSuccess); }
+SIMULATOR_API int hipGetLastError() { return std::exchange(last_error[kRocm], kSuccess); }
 
-SIMULATOR_API int hipPeekAtLastError() { return last_error; }
+SIMULATOR_API int hipPeekAtLastError() { return last_error[kRocm]; }
 
 // Devices.
 
@@ -84,6 +77,13 @@ SIMULATOR_API int hipDeviceEnablePeerAccess(int peer, unsigned flags) {
 
 SIMULATOR_API int hipDeviceSynchronize() {
   return hip(__func__, [&](Gpu& gpu) { gpu.streams.synchronize(gpu.current()); });
+}
+
+SIMULATOR_API int hipDeviceGetAttribute(int* value, int attribute, int device) {
+  return hip(__func__, [&](Gpu& gpu) {
+    gpu.checked(device);
+    out(value) = hip_attribute(attribute);
+  });
 }
 
 // Memory.
@@ -289,6 +289,19 @@ SIMULATOR_API int hipStreamGetId(Word stream, uint64_t* id) {
 
 SIMULATOR_API int hipStreamGetDevice(Word stream, int* device) {
   return hip(__func__, [&](Gpu& gpu) { out(device) = gpu.stream(stream).device; });
+}
+
+SIMULATOR_API int hipGetStreamDeviceId(Word stream) {
+  int device = -1;
+  hipStreamGetDevice(stream, &device);
+  return device;
+}
+
+SIMULATOR_API int hipStreamGetPriority(Word stream, int* priority) {
+  return hip(__func__, [&](Gpu& gpu) {
+    gpu.stream(stream);
+    out(priority) = 0;
+  });
 }
 
 SIMULATOR_API int hipStreamGetFlags(Word stream, unsigned* flags) {

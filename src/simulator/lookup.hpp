@@ -1,0 +1,11 @@
+#pragma once
+
+#include "simulator/entry.hpp"
+
+namespace allocator::simulator {
+
+/// How cuda-bindings and PyTorch find the driver's functions: by plain name and CUDA version.
+SIMULATOR_API int cuGetProcAddress_v2(const char* name, void** function, int version,
+                                      uint64_t flags, int* outcome);
+
+}  // namespace allocator::simulator

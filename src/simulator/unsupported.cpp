@@ -1,0 +1,81 @@
+// Functions that clients link to, or whose absence they would not notice, but that are not
+// simulated. Each is a hazard and an error. None reads its arguments, so none declares them.
+#include "simulator/common.hpp"
+
+#define UNSUPPORTED(vendor, name)                                                  \
+  SIMULATOR_API int name() {                                                       \
+    return runtime_call(vendor, #name, [](Gpu& gpu) { refuse_unsupported(gpu); }); \
+  }
+
+namespace allocator::simulator {
+
+UNSUPPORTED(kCuda, cuLaunchKernel)
+UNSUPPORTED(kCuda, cuLaunchKernelEx)
+UNSUPPORTED(kCuda, cuModuleLoad)
+UNSUPPORTED(kCuda, cuModuleLoadData)
+UNSUPPORTED(kCuda, cuMemAllocAsync)
+UNSUPPORTED(kCuda, cuMemFreeAsync)
+UNSUPPORTED(kCuda, cuMemAllocManaged)
+UNSUPPORTED(kCuda, cuGraphLaunch)
+UNSUPPORTED(kCuda, cuMemExportToShareableHandle)
+UNSUPPORTED(kCuda, cuMemImportFromShareableHandle)
+UNSUPPORTED(kCuda, cuMemRetainAllocationHandle)
+UNSUPPORTED(kCuda, cuMemGetAllocationPropertiesFromHandle)
+UNSUPPORTED(kCuda, cuMemsetD32Async)
+UNSUPPORTED(kCuda, cuStreamWriteValue32_v2)
+UNSUPPORTED(kCuda, __cudaPushCallConfiguration)
+UNSUPPORTED(kCuda, __cudaLaunchKernel)
+UNSUPPORTED(kCuda, cudaLaunchKernel)
+UNSUPPORTED(kCuda, cudaLaunchKernelExC)
+UNSUPPORTED(kCuda, cudaMallocAsync)
+UNSUPPORTED(kCuda, cudaFreeAsync)
+UNSUPPORTED(kCuda, cudaMallocManaged)
+UNSUPPORTED(kCuda, cudaStreamBeginCapture)
+UNSUPPORTED(kCuda, cudaGraphLaunch)
+
+UNSUPPORTED(kRocm, __hipPushCallConfiguration)
+UNSUPPORTED(kRocm, __hipPopCallConfiguration)
+UNSUPPORTED(kRocm, hipLaunchKernel)
+UNSUPPORTED(kRocm, hipModuleLaunchKernel)
+UNSUPPORTED(kRocm, hipModuleLoad)
+UNSUPPORTED(kRocm, hipModuleLoadData)
+UNSUPPORTED(kRocm, hipModuleUnload)
+UNSUPPORTED(kRocm, hipModuleGetFunction)
+UNSUPPORTED(kRocm, hipModuleGetGlobal)
+UNSUPPORTED(kRocm, hipFuncGetAttribute)
+UNSUPPORTED(kRocm, hipOccupancyMaxActiveBlocksPerMultiprocessor)
+UNSUPPORTED(kRocm, hipOccupancyMaxPotentialBlockSize)
+UNSUPPORTED(kRocm, hipCreateSurfaceObject)
+UNSUPPORTED(kRocm, hipDestroySurfaceObject)
+UNSUPPORTED(kRocm, hipDeviceDisablePeerAccess)
+UNSUPPORTED(kRocm, hipDeviceGetByPCIBusId)
+UNSUPPORTED(kRocm, hipDeviceGetLimit)
+UNSUPPORTED(kRocm, hipDeviceGetPCIBusId)
+UNSUPPORTED(kRocm, hipGetDevicePropertiesR0600)
+UNSUPPORTED(kRocm, hipGraphDebugDotPrint)
+UNSUPPORTED(kRocm, hipGraphExecDestroy)
+UNSUPPORTED(kRocm, hipGraphInstantiate)
+UNSUPPORTED(kRocm, hipGraphLaunch)
+UNSUPPORTED(kRocm, hipIpcCloseMemHandle)
+UNSUPPORTED(kRocm, hipIpcGetMemHandle)
+UNSUPPORTED(kRocm, hipIpcOpenMemHandle)
+UNSUPPORTED(kRocm, hipMallocAsync)
+UNSUPPORTED(kRocm, hipFreeAsync)
+UNSUPPORTED(kRocm, hipMallocManaged)
+UNSUPPORTED(kRocm, hipMemAdvise)
+UNSUPPORTED(kRocm, hipMemPrefetchAsync)
+UNSUPPORTED(kRocm, hipStreamAddCallback)
+UNSUPPORTED(kRocm, hipStreamGetCaptureInfo)
+UNSUPPORTED(kRocm, hipStreamGetCaptureInfo_v2)
+UNSUPPORTED(kRocm, roctracer_start)
+UNSUPPORTED(kRocm, roctracer_stop)
+UNSUPPORTED(kRocm, roctxMarkA)
+UNSUPPORTED(kRocm, roctxRangePop)
+UNSUPPORTED(kRocm, roctxRangePushA)
+
+// A library registers its kernels when it is loaded, which must succeed.
+SIMULATOR_API void* __hipRegisterFatBinary() { return nullptr; }
+SIMULATOR_API void __hipRegisterFunction() {}
+SIMULATOR_API void __hipUnregisterFatBinary() {}
+
+}  // namespace allocator::simulator

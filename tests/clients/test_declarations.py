@@ -1,0 +1,102 @@
+"""Our hand-written declarations, held against the vendors' headers that PyTorch's wheel brings."""
+
+import re
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support import ROOT, run
+
+pytestmark = pytest.mark.clients
+
+PACKAGES = Path(sysconfig.get_path("purelib"))
+FOLDERS = {
+    "cuda": ["nvidia/cu13/include", "triton/backends/nvidia/include"],
+    "hip": ["triton/backends/amd/include"],
+}
+#: Without the overloads that HIP adds for C++.
+HEADERS = {
+    "cuda": "#include <cuda.h>\n#include <cuda_runtime_api.h>",
+    "hip": "#define __HIP_PLATFORM_AMD__\n#define __HIP_DISABLE_CPP_FUNCTIONS__\n"
+    "#include <hip/hip_runtime_api.h>",
+}
+#: Names that the two share after their prefix.
+TYPES = {"cuda": "CUmem", "hip": "hipMem"}
+
+
+def compiles(vendor, includes, namespace, claims):
+    lines = [HEADERS[vendor], *(f'#include "{name}"' for name in ("declarations.hpp", *includes))]
+    lines += [f"namespace {namespace} {{", *(f"static_assert({claim});" for claim in claims), "}"]
+    folders = [*(PACKAGES / name for name in FOLDERS[vendor]), ROOT / "src", Path(__file__).parent]
+    flags = "-std=c++17", "-fsyntax-only", "-w", *(f"-I{folder}" for folder in folders)
+    run("g++", *flags, "-xc++", "-", input="\n".join(lines))
+
+
+def same_fields(ours, theirs, **fields):
+    return [
+        f"offsetof({ours}, {our}) == offsetof({theirs}, {their})" for our, their in fields.items()
+    ]
+
+
+def source(name):
+    return (ROOT / "src" / name).read_text()
+
+
+@pytest.mark.parametrize(
+    ("vendor", "file"), [("cuda", "cuda.cpp"), ("cuda", "cuda_runtime.cpp"), ("hip", "hip.cpp")]
+)
+def test_the_simulators_functions(vendor, file):
+    pattern = r"SIMULATOR_API ([\w *]+?) (\w+)(\([^{]*\)) \{"
+    functions = re.findall(pattern, source(f"simulator/{file}"))
+    assert len(functions) == source(f"simulator/{file}").count("SIMULATOR_API")
+    claims = [f"Declared<{result}{rest}>::matches(&::{name})" for result, name, rest in functions]
+    claims += [is_exact(name) for _, name, _ in functions]
+    compiles(vendor, ["simulator/attributes.hpp"], "allocator::simulator", claims)
+
+
+def is_exact(name):
+    """A header turns an outdated name into the current one with a macro."""
+    return f'sizeof(SPELLED({name})) == sizeof("{name}")'
+
+
+@pytest.mark.parametrize("vendor", ["cuda", "hip"])
+def test_the_simulators_numbers_and_structures(vendor):
+    claims = []
+    for status, *names in re.findall(
+        r'\{(k\w+),\s+"(\w+)",\s+"(\w+)",\s+"(\w+)"\}', source("simulator/status.cpp")
+    ):
+        if vendor == "cuda" or status != "kNotPermitted":
+            claims += [f"{status} == +{n}" for n in (names[:2] if vendor == "cuda" else names[2:])]
+    assert len(claims) > 20
+    prefix = TYPES[vendor]
+    claims += same_fields("AllocationProperties", f"{prefix}AllocationProp", location="location")
+    claims += same_fields("AccessDescription", f"{prefix}AccessDesc", flags="flags")
+    claims.append(f"sizeof(AccessDescription) == sizeof({prefix}AccessDesc)")
+    claims += same_fields(
+        "PointerAttributes",
+        "cudaPointerAttributes" if vendor == "cuda" else "hipPointerAttribute_t",
+        device="device",
+        device_pointer="devicePointer",
+        host_pointer="hostPointer",
+    )
+    if vendor == "cuda":
+        claims += same_fields(
+            "CudaProperties",
+            "cudaDeviceProp",
+            total_memory="totalGlobalMem",
+            warp_size="warpSize",
+            threads_per_block="maxThreadsPerBlock",
+            major="major",
+            multiprocessors="multiProcessorCount",
+        )
+        claims.append("sizeof(CudaProperties) == sizeof(cudaDeviceProp)")
+    else:
+        claims += [
+            "kAnyDirection == +hipMemcpyDefault && kDeviceToHost == +hipMemcpyDeviceToHost",
+            "kRelaxed == +hipStreamCaptureModeRelaxed",
+            "hipDeviceAttributeVirtualMemoryManagementSupported == 89",
+            "hipDeviceAttributeWarpSize == 87 && hipDeviceAttributeMaxThreadsPerBlock == 56",
+            "hipDeviceAttributeMultiprocessorCount == 63",
+            "hipDeviceAttributeComputeCapabilityMajor == 23",
+        ]
+    compiles(vendor, ["simulator/attributes.hpp"], "allocator::simulator", claims)
