@@ -6,6 +6,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libcpp.vector cimport vector
 
 from allocator cimport capi
+from allocator._device cimport is_on_host
 from allocator._memory cimport Memory, Owner, own_tensor
 from allocator.capi cimport check
 
@@ -87,6 +88,8 @@ cdef object to_capsule(const Memory& memory, layout, bint versioned, bint copied
             code=layout.element.code, bits=8 * layout.element.size, lanes=1,
             shape=export.dimensions.data(),
             strides=export.dimensions.data() + export.dimensions.size() // 2, byte_offset=0)
+        if layout.nbytes == 0 and not is_on_host(memory.device):
+            tensor.data = NULL
         check(capi.allocator_device_to_dlpack(
             memory.device, &tensor.device_type, &tensor.device_id))
         if not versioned:
@@ -128,8 +131,8 @@ cdef object from_capsule(capsule, Memory& memory):
 
 cdef object read_tensor(const Tensor& tensor, Memory& memory):
     check(capi.allocator_device_from_dlpack(tensor.device_type, tensor.device_id, &memory.device))
-    if memory.device != capi.ALLOCATOR_CPU:
-        raise BufferError("only cpu tensors can be imported")
+    memory.arena = NULL
+    memory.stream = NULL
     if not 0 <= tensor.ndim <= _layout.MOST_DIMENSIONS:
         raise BufferError(f"a tensor cannot have {tensor.ndim} dimensions")
     shape = tuple([tensor.shape[i] for i in range(tensor.ndim)])

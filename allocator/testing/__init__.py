@@ -3,6 +3,7 @@
 from allocator.testing._clients import client_environment
 from allocator.testing._gpu import Hazard, SimulatedGpu, simulate, simulate_until_exit
 from allocator.testing._library import SimulatorError
+from allocator.testing._mapping import check_memory_types
 from allocator.testing._stream import SimulatedStream
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "SimulatedGpu",
     "SimulatedStream",
     "SimulatorError",
+    "check_memory_types",
     "client_environment",
     "simulate",
     "simulate_until_exit",
