@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 CLIENTS ?= .venv-clients
+VENDOR ?= cuda
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
@@ -12,7 +13,7 @@ NATIVE := $(shell find allocator bench examples include src tests -name build -p
 	\( -name '*.[ch]' -o -name '*.[ch]pp' \) -print)
 CYTHON := $(shell find allocator examples -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: demo build test test-full test-clients lint format bench clean
+.PHONY: demo build test test-full test-clients test-gpu lint format bench clean
 
 demo: build
 	$(BIN)/allocator compare --repeat 3 examples/option_prices.py
@@ -28,6 +29,11 @@ test-full: test
 # The GPU builds of PyTorch and CuPy, on the simulator. They take 6 GB, in their own environment.
 test-clients: build $(CLIENTS)/.tools
 	PYTHONPATH=$(CURDIR) $(CLIENTS)/bin/pytest -m clients tests/clients
+
+# On hardware. VENDOR is cuda or rocm.
+test-gpu: build $(VENV)/.tools
+	ALLOCATOR_TEST_GPU=$(VENDOR) $(BIN)/pytest tests/gpu
+	$(BIN)/python bench/gpu.py bench/traces --real --vendor $(VENDOR)
 
 # The compiler's warnings are errors here, and in the native tests' build.
 lint: export ALLOCATOR_WERROR = 1
@@ -53,6 +59,7 @@ bench: build $(VENV)/.tools
 	$(BIN)/pytest bench --timeout 0 $(FIND_PEERS)
 	$(BIN)/python bench/footprint.py $(FIND_PEERS)
 	$(BIN)/python bench/replay.py bench/traces
+	$(BIN)/python bench/gpu.py bench/traces
 	$(BIN)/python bench/programs.py $(FIND_PEERS)
 	$(BIN)/python bench/plans.py $(if $(DATA),--data=$(DATA))
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from allocator import _device
+from allocator._device import use_driver
 from allocator._sizes import Size, parse_size
 from allocator.testing import _library
 from allocator.testing._clients import stand_in_for_missing_driver
@@ -20,7 +20,6 @@ from allocator.testing._stream import SimulatedStream, handle_of
 _MOST_DEVICES = 64
 _NO_CONTEXT = -1
 _SCHEDULES = ["lazy", "eager"]
-_use_driver = getattr(_device, "use_driver", lambda vendor, path: None)
 _OBJECTS = ["allocations", "reservations", "handles", "mappings", "events"]
 
 
@@ -211,7 +210,7 @@ class SimulatedGpu:
     def _close(self) -> None:
         try:
             self.fail_call(None)
-            _use_driver(self.vendor, None)
+            use_driver(self.vendor, None)
         finally:
             self._last_reports = {n: self._report(n) for n in ("hazards", "calls", "failed_call")}
             self._connection.close()
@@ -253,7 +252,7 @@ def _open(vendor: str, devices: int, memory: Size, schedule: str | int) -> Simul
     gpu = SimulatedGpu(vendor, devices, connection)
     try:
         stand_in_for_missing_driver(vendor)
-        _use_driver(vendor, str(_library.PATH))
+        use_driver(vendor, str(_library.PATH))
     except BaseException:
         connection.close()
         raise

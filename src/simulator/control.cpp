@@ -77,13 +77,13 @@ SIMULATOR_API int allocator_simulator_close(int vendor) {
 
 SIMULATOR_API int allocator_simulator_number(int vendor, const char* name, int device,
                                              int64_t* value) {
-  return control(vendor, name, [&](Gpu& gpu) { *value = read_number(gpu, name, device); });
+  return control(vendor, "number", [&](Gpu& gpu) { *value = read_number(gpu, name, device); });
 }
 
 /// Gives `name` as JSON, which is valid until this thread asks again.
 SIMULATOR_API int allocator_simulator_report(int vendor, const char* name, const char** json) {
   thread_local std::string text;
-  return control(vendor, name, [&](Gpu& gpu) {
+  return control(vendor, "report", [&](Gpu& gpu) {
     if (std::strcmp(name, "hazards") == 0) {
       text = json_hazards(gpu);
     } else if (std::strcmp(name, "calls") == 0) {

@@ -100,3 +100,47 @@ def test_the_simulators_numbers_and_structures(vendor):
             "hipDeviceAttributeComputeCapabilityMajor == 23",
         ]
     compiles(vendor, ["simulator/attributes.hpp"], "allocator::simulator", claims)
+
+
+@pytest.mark.parametrize("vendor", ["cuda", "hip"])
+def test_the_backends_declarations(vendor):
+    text = source("device/driver_api.hpp").replace("\\\n", "")
+    rows = re.findall(r'X\((\w+),\s+"?(\w+)"?,\s+"?(\w+)"?,\s+(?:true|false)', text)
+    assert len(rows) == len(re.findall(r"\bX\(", text)) > 30
+    claims = []
+    for member, *names in rows:
+        if (name := names[vendor == "hip"]) != "nullptr":
+            ours = f"std::remove_pointer_t<decltype(Functions().{member}.address)>"
+            claims += [f"Declared<{ours}>::matches(&::{name})", is_exact(name)]
+
+    prefix = TYPES[vendor]
+    claims += same_fields(
+        "AllocationProperties", f"{prefix}AllocationProp", location="location", flags="allocFlags"
+    )
+    claims += same_fields("Access", f"{prefix}AccessDesc", flags="flags")
+    claims.append(f"sizeof(AllocationProperties) == sizeof({prefix}AllocationProp)")
+    claims.append(f"sizeof(Access) == sizeof({prefix}AccessDesc)")
+    for ours, *theirs in (
+        ("kNotReady", "CUDA_ERROR_NOT_READY", "hipErrorNotReady"),
+        ("kCudaHasVirtualMemory", "CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED", None),
+        ("kHipCopyByAddress", None, "hipMemcpyDefault"),
+        ("kCaptureRelaxed", "CU_STREAM_CAPTURE_MODE_RELAXED", "hipStreamCaptureModeRelaxed"),
+        ("kEventWithoutTiming", "CU_EVENT_DISABLE_TIMING", "hipEventDisableTiming"),
+        ("kHostPortable", "CU_MEMHOSTALLOC_PORTABLE", "hipHostMallocPortable"),
+        ("Location().type", "CU_MEM_LOCATION_TYPE_DEVICE", "hipMemLocationTypeDevice"),
+        ("Access().flags", "CU_MEM_ACCESS_FLAGS_PROT_READWRITE", "hipMemAccessFlagsProtReadWrite"),
+        (
+            "AllocationProperties().type",
+            "CU_MEM_ALLOCATION_TYPE_PINNED",
+            "hipMemAllocationTypePinned",
+        ),
+    ):
+        if constant := theirs[vendor == "hip"]:
+            claims.append(f"{ours} == {constant}")
+    compiles(vendor, ["device/driver_api.hpp"], "allocator::core::driver_api", claims)
+
+
+def test_a_wrong_declaration_would_be_noticed():
+    wrong = "int(size_t*, int)", "int(int*, size_t)", "int(size_t*)", "int(size_t*, size_t, int)"
+    claims = [f"!Declared<{signature}>::matches(&cuMemAlloc_v2)" for signature in wrong]
+    compiles("cuda", [], "", [*claims, f"!({is_exact('cuMemAlloc')})"])

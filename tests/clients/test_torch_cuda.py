@@ -70,3 +70,90 @@ def test_a_kernel_fails_loudly():
     with pytest.raises(RuntimeError, match="cudaErrorNotSupported"):
         torch.ones(8).cuda() + 1
     assert [hazard.kind for hazard in gpu.hazards] == ["unsupported"]
+
+
+@pytest.mark.parametrize("schedule", ["lazy", "eager", 1])
+@in_fresh_process
+def test_tensors_come_from_our_arena(schedule):
+    import allocator
+    from allocator import testing
+
+    gpu = testing.simulate_until_exit("cuda", devices=2, schedule=schedule)
+    allocator.install("torch.cuda")
+    import torch
+
+    arena, values = allocator.default_arena("cuda:1"), torch.arange(1 << 20)
+    tensor = values.to("cuda:1")
+    assert arena.stats().live_bytes == values.nbytes
+    assert torch.equal(tensor.cpu(), values)
+    assert torch.empty(0, device="cuda:1").data_ptr() == 0
+    assert (gpu.calls["cudaMalloc"], gpu.used_bytes(0)) == (0, 0)
+    del tensor
+    assert gpu.used_bytes(1) >= values.nbytes
+    torch.cuda.empty_cache()
+    assert (arena.stats().live_bytes, gpu.used_bytes(1), gpu.hazards) == (0, 0, [])
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@in_fresh_process
+def test_record_stream_reaches_our_arena(recorded):
+    import allocator
+    from allocator import testing
+
+    gpu = testing.simulate_until_exit("cuda")
+    allocator.install("torch.cuda")
+    import torch
+
+    side, result = gpu.stream(), torch.empty(8).pin_memory()
+    tensor, theirs = torch.ones(8).cuda(), torch.cuda.ExternalStream(side.handle)
+    side.stall()
+    with torch.cuda.stream(theirs):
+        result.copy_(tensor, non_blocking=True)
+    if recorded:
+        tensor.record_stream(theirs)
+    del tensor
+    torch.zeros(8).cuda()
+    side.synchronize()
+    assert result.all() == recorded
+    assert [hazard.kind for hazard in gpu.hazards] == ([] if recorded else ["unordered"])
+
+
+@in_fresh_process
+def test_pytorch_and_direct_callers_share_one_limit():
+    import allocator
+    from allocator import testing
+
+    gpu = testing.simulate_until_exit("cuda")
+    allocator.install("torch.cuda", limit={"cuda:0": "64MiB"})
+    import torch
+
+    ours = allocator.default_arena("cuda:0").allocate("40MiB", stream=(stream := gpu.stream()))
+    gpu.fill(ours, 1, stream)
+    with pytest.raises(RuntimeError, match=r"^CUDA out of memory") as refusal:
+        torch.empty(10 << 20, device="cuda")
+    assert allocator.is_out_of_memory(refusal.value)
+    ours.close()
+    assert not torch.zeros(10 << 20).cuda().cpu().any()
+    assert gpu.used_bytes() <= 64 << 20
+    assert gpu.hazards == []
+
+
+@in_fresh_process
+def test_dlpack_orders_the_streams_both_ways():
+    import allocator
+    from allocator import testing
+
+    gpu = testing.simulate_until_exit("cuda")
+    import torch
+
+    stream = gpu.stream()
+    with allocator.Arena("cuda:0").allocate(64, stream=stream) as buffer:
+        gpu.fill(buffer, 7, stream)
+        tensor = torch.from_dlpack(buffer)
+        assert tensor.data_ptr() == buffer.ptr
+    assert tensor.cpu().tolist() == [7] * 64
+
+    tensor.copy_(torch.full((64,), 9, dtype=torch.uint8).pin_memory(), non_blocking=True)
+    gpu.expect(allocator.from_dlpack(tensor, stream), 9, stream)
+    gpu.synchronize()
+    assert gpu.hazards == []
