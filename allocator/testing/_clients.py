@@ -1,13 +1,11 @@
 """Leads other people's libraries to the simulator."""
 
 import ctypes
-import functools
 import os
 
 from allocator.testing._library import ALIASES, PATH, SONAMES, check_vendor
 
 
-@functools.cache
 def stand_in_for_missing_driver(vendor: str) -> None:
     """Has the driver's names lead to the simulator, as the loader looks at loaded sonames first."""
     if not has_real_driver(vendor):

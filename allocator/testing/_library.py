@@ -1,7 +1,6 @@
 """Loads the simulator, and calls its control functions."""
 
 import ctypes
-import functools
 from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -48,8 +47,7 @@ def check_vendor(vendor: str) -> None:
         raise ValueError(f"the vendor is 'cuda' or 'rocm', not {vendor!r}")
 
 
-@functools.cache
-def _functions() -> dict[str, Any]:
+def _load() -> dict[str, Any]:
     library = ctypes.CDLL(str(PATH))
     functions = {name: library[f"allocator_simulator_{name}"] for name in (*_ARGUMENTS, "reason")}
     for name, arguments in _ARGUMENTS.items():
@@ -64,15 +62,16 @@ class Connection:
     def __init__(self, vendor: str, *settings: int) -> None:
         self._vendor = vendor
         self._index = list(SONAMES).index(vendor)
+        self._functions = _load()
         self.closed = False
         self.call("open", *settings)
 
     def call(self, name: str, *arguments: object) -> None:
         if self.closed:
             raise SimulatorError(f"this {self._vendor} simulation has ended")
-        functions = _functions()
-        if functions[name](self._index, *arguments):
-            raise SimulatorError(f"simulated {self._vendor}: {functions['reason']().decode()}")
+        if self._functions[name](self._index, *arguments):
+            reason = self._functions["reason"]().decode()
+            raise SimulatorError(f"simulated {self._vendor}: {reason}")
 
     def close(self) -> None:
         self.call("close")
