@@ -1,6 +1,8 @@
 # Every target sets up what it needs in .venv. The machine needs only Python, make and g++.
 PYTHON ?= python3
 VENV ?= .venv
+CLIENTS ?= .venv-clients
+VENDOR ?= cuda
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
@@ -11,7 +13,7 @@ NATIVE := $(shell find allocator bench examples include src tests -name build -p
 	\( -name '*.[ch]' -o -name '*.[ch]pp' \) -print)
 CYTHON := $(shell find allocator examples -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: demo build test test-full lint format bench clean
+.PHONY: demo build test test-full test-clients test-gpu lint format bench clean
 
 demo: build
 	$(BIN)/allocator compare --repeat 3 examples/option_prices.py
@@ -23,6 +25,15 @@ test: build $(VENV)/.tools
 
 test-full: test
 	$(BIN)/pytest -m full --timeout 3600
+
+# The GPU builds of PyTorch and CuPy, on the simulator. They take 6 GB, in their own environment.
+test-clients: build $(CLIENTS)/.tools
+	PYTHONPATH=$(CURDIR) $(CLIENTS)/bin/pytest -m clients tests/clients
+
+# On hardware. VENDOR is cuda or rocm.
+test-gpu: build $(VENV)/.tools
+	ALLOCATOR_TEST_GPU=$(VENDOR) $(BIN)/pytest tests/gpu
+	$(BIN)/python bench/gpu.py bench/traces --real --vendor $(VENDOR)
 
 # The compiler's warnings are errors here, and in the native tests' build.
 lint: export ALLOCATOR_WERROR = 1
@@ -48,6 +59,7 @@ bench: build $(VENV)/.tools
 	$(BIN)/pytest bench --timeout 0 $(FIND_PEERS)
 	$(BIN)/python bench/footprint.py $(FIND_PEERS)
 	$(BIN)/python bench/replay.py bench/traces
+	$(BIN)/python bench/gpu.py bench/traces
 	$(BIN)/python bench/programs.py $(FIND_PEERS)
 	$(BIN)/python bench/plans.py $(if $(DATA),--data=$(DATA))
 
@@ -66,4 +78,10 @@ $(VENV)/.tools: $(VENV)/.base
 
 $(VENV)/.built: $(VENV)/.base $(SOURCES)
 	$(PIP) --no-build-isolation --no-deps --editable .
+	touch $@
+
+$(CLIENTS)/.tools: requirements-clients.txt
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--requirement $<
 	touch $@

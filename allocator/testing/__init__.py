@@ -1,6 +1,7 @@
 """A simulated GPU, on which memory bugs reproduce with no hardware. See docs/simulator.md."""
 
-from allocator.testing._gpu import Hazard, SimulatedGpu, simulate
+from allocator.testing._clients import client_environment
+from allocator.testing._gpu import Hazard, SimulatedGpu, simulate, simulate_until_exit
 from allocator.testing._library import SimulatorError
 from allocator.testing._mapping import check_memory_types
 from allocator.testing._stream import SimulatedStream
@@ -11,5 +12,7 @@ __all__ = [
     "SimulatedStream",
     "SimulatorError",
     "check_memory_types",
+    "client_environment",
     "simulate",
+    "simulate_until_exit",
 ]

@@ -1,7 +1,6 @@
 """Loads the simulator, and calls its control functions."""
 
 import ctypes
-import functools
 from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from allocator._paths import get_library_dir
 PATH = Path(get_library_dir(), "liballocator_simulator.so")
 ALIASES = PATH.parent / "simulated"
 #: In the order in which the library numbers the vendors.
-SONAMES = {"cuda": "libcuda.so.1", "rocm": "libamdhip64.so.7"}
+SONAMES = {"cuda": ["libcuda.so.1"], "rocm": ["libamdhip64.so.7", "libamdhip64.so"]}
 
 #: What each function takes after the vendor.
 _ARGUMENTS: dict[str, list[Any]] = {
@@ -43,8 +42,12 @@ class SimulatorError(RuntimeError):
     """The simulated GPU refused a request."""
 
 
-@functools.cache
-def _functions() -> dict[str, Any]:
+def check_vendor(vendor: str) -> None:
+    if vendor not in SONAMES:
+        raise ValueError(f"the vendor is 'cuda' or 'rocm', not {vendor!r}")
+
+
+def _load() -> dict[str, Any]:
     library = ctypes.CDLL(str(PATH))
     functions = {name: library[f"allocator_simulator_{name}"] for name in (*_ARGUMENTS, "reason")}
     for name, arguments in _ARGUMENTS.items():
@@ -59,25 +62,17 @@ class Connection:
     def __init__(self, vendor: str, *settings: int) -> None:
         self._vendor = vendor
         self._index = list(SONAMES).index(vendor)
+        self._functions = _load()
         self.closed = False
         self.call("open", *settings)
 
     def call(self, name: str, *arguments: object) -> None:
         if self.closed:
             raise SimulatorError(f"this {self._vendor} simulation has ended")
-        functions = _functions()
-        if functions[name](self._index, *arguments):
-            raise SimulatorError(f"simulated {self._vendor}: {functions['reason']().decode()}")
+        if self._functions[name](self._index, *arguments):
+            reason = self._functions["reason"]().decode()
+            raise SimulatorError(f"simulated {self._vendor}: {reason}")
 
     def close(self) -> None:
         self.call("close")
         self.closed = True
-
-
-@functools.cache
-def stand_in_for_missing_driver(vendor: str) -> None:
-    """Has the driver's name lead to the simulator, as the loader looks at loaded sonames first."""
-    try:
-        ctypes.CDLL(SONAMES[vendor])
-    except OSError:
-        ctypes.CDLL(str(ALIASES / SONAMES[vendor]))
