@@ -1,5 +1,6 @@
 """Copies between any two kinds of memory."""
 
+cimport cython
 from cpython cimport buffer as protocol
 
 from allocator cimport capi
@@ -11,6 +12,7 @@ from allocator.capi cimport ALLOCATOR_STREAM_UNKNOWN, allocator_device, allocato
 from allocator._buffer import from_dlpack
 
 
+@cython.internal
 cdef class Side:
     """Holds one side's memory for the length of a copy."""
 
