@@ -42,7 +42,7 @@ def ours(lifetimes: planning.Lifetimes, **options) -> Result:
     return result
 
 
-def peer(lifetimes: planning.Lifetimes, search: bool) -> Result:
+def peer(lifetimes: planning.Lifetimes, search: bool) -> Result | None:
     resource.setrlimit(resource.RLIMIT_AS, (PEER_BYTES, PEER_BYTES))
     columns = lifetimes.size.tolist(), lifetimes.lower.tolist(), lifetimes.upper.tolist()
     blocks = tuple(
@@ -52,7 +52,10 @@ def peer(lifetimes: planning.Lifetimes, search: bool) -> Result:
     if search:
         found = SupermallocAllocator(timeout=3, num_threads=12).solve(blocks)
         return Result(found.peak, found.proved_optimal, time.process_time() - start)
-    placed = BaseAllocator.get("omni")().allocate(blocks)
+    try:
+        placed = BaseAllocator.get("omni")().allocate(blocks)
+    except (MemoryError, RuntimeError):  # too many pairs of buffers
+        return None
     seconds = time.process_time() - start
     return Result(max(block.offset + block.size for block in placed), False, seconds)
 
@@ -61,7 +64,7 @@ def peak_rss() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1.024e-3
 
 
-def apart(solver: Callable[[], Result]) -> Result | None:
+def apart(solver: Callable[[], Result | None]) -> Result | None:
     """None if it crashes, runs out of memory or takes too long."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("fork").Process(target=lambda: sender.send(solver()))
@@ -99,7 +102,7 @@ def print_table(title: str, problems: dict, solvers: dict, options: argparse.Nam
                 else apart(partial(ours, lifetimes, **settings))
             )
             cells.append(describe(result, load))
-            totals[label] += result.seconds if result else float("nan")
+            totals[label] += result.seconds if result else 0
         print(f"| {name} | {len(lifetimes):,} | {' | '.join(cells)} |", flush=True)
     print(f"| Total | | {' | '.join(f'{seconds:.2f} s' for seconds in totals.values())} |")
 

@@ -37,8 +37,10 @@ class Portfolio {
       const Work start = budget_.spent(), length = turn_length();
       const Bytes size = best_.size, bound = best_.lower_bound;
       (this->*kTurns[method])();
-      rota.charge(method, std::max(budget_.spent() - start, length),
-                  best_.size < size || best_.lower_bound > bound);
+      const bool is_favoured =
+          kTurns[method] == &Portfolio::search_at_bound && favours_the_bound(start);
+      const Work cost = std::max(budget_.spent() - start, length) / (is_favoured ? 12 : 1);
+      rota.charge(method, cost, best_.size < size || best_.lower_bound > bound);
     }
   }
 
@@ -53,7 +55,7 @@ class Portfolio {
   /// items, but one dive of it is quadratic; and on a huge instance one sweep costs many windows.
   Rota make_rota() const {
     const Work count = instance_.count(), dive = count * count;
-    const bool small = count <= 1500;
+    const bool small = is_small();
     Rota rota;
     rota.add(small ? 1 : 4, is_huge_and_sparse() ? 500 * count : 0);
     rota.add(small ? 4 : 2);
@@ -64,6 +66,14 @@ class Portfolio {
     return rota;
   }
 
+  /// Most small, tight instances fall to a short search at the bound, so at first that has most
+  /// turns.
+  bool favours_the_bound(Work spent) const {
+    return is_small() && spent < 100'000'000 &&
+           goal() - best_.lower_bound <= best_.lower_bound / 64;
+  }
+
+  bool is_small() const { return instance_.count() <= 1500; }
   bool is_huge() const { return instance_.count() >= 100'000; }
   bool is_huge_and_sparse() const {
     return is_huge() && instance_.pairs() < 200 * Work{instance_.count()};

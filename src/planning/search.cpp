@@ -66,7 +66,7 @@ void Search::restart(Run part) {
   nodes_left_ = static_cast<int64_t>(2 * (end - begin + 10) * luby(restarts_++ / 16 + 1));
   for (Instant t = part.first; t < part.last; ++t) weights_[t] = (weights_[t] + kUnit) / 2;
   // When the usual order keeps failing, some runs stray far from it.
-  const bool stray = restarts_ > 8 && random_.below(2) == 0;
+  const bool stray = restarts_ > 32 && random_.below(2) == 0;
   const uint32_t by_size = random_.below(3), noise = kOctave << random_.below(stray ? 6 : 2);
   const bool by_duration = random_.below(4) == 0;
   for (Index i = begin; i < end; ++i) {

@@ -89,7 +89,7 @@ def test_the_plan_is_the_same_on_any_machine():
     lifetimes = Lifetimes(
         lower, lower + rows * 104729 % 97 + 1, rows**3 % 4999 + 1, alignment=rows % 7 + 1
     )
-    assert zlib.crc32(solved(lifetimes, effort=0.2).offsets.astype("<i8").tobytes()) == 3454211803
+    assert zlib.crc32(solved(lifetimes, effort=0.2).offsets.astype("<i8").tobytes()) == 4132424060
 
 
 def test_a_capacity_stops_at_the_first_plan_that_fits():
