@@ -34,6 +34,10 @@ test-clients: build $(CLIENTS)/.tools
 test-gpu: build $(VENV)/.tools
 	ALLOCATOR_TEST_GPU=$(VENDOR) $(BIN)/pytest tests/gpu
 	$(BIN)/python bench/gpu.py bench/traces --real --vendor $(VENDOR)
+ifeq ($(VENDOR),cuda)
+	$(MAKE) $(CLIENTS)/.tools
+	PYTHONPATH=$(CURDIR) $(CLIENTS)/bin/python bench/gpu_call_cost.py --real
+endif
 
 # The compiler's warnings are errors here, and in the native tests' build.
 lint: export ALLOCATOR_WERROR = 1

@@ -127,10 +127,10 @@ def test_the_dlpack_handshake_orders_and_holds_for_the_consumer(gpu, known_alive
 def test_another_librarys_device_memory_is_not_left_in_use(gpu):
     stream = gpu.stream()
     arena = Arena(gpu.vendor)
-    foreign = allocator.from_dlpack(arena.allocate(100))
-    gpu.fill(foreign, 1)
-    copy(target := arena.allocate(100, stream=stream), foreign)
-    gpu.fill(foreign, 2)
+    foreign = allocator.from_dlpack(arena.allocate(100), its_own := gpu.stream())
+    gpu.fill(foreign, 1, its_own)
+    copy(target := arena.allocate(100, stream=stream), foreign, stream)
+    gpu.fill(foreign, 2, its_own)
     gpu.expect(target, 1, stream)
 
 
@@ -167,3 +167,10 @@ def test_with_no_stream_a_copy_precedes_later_work_on_the_buffers_own(gpu):
     stream = gpu.stream()
     copy(buffer := Arena(gpu.vendor).allocate(100, stream=stream), bytes([7]) * 100)
     gpu.expect(buffer, 7, stream)
+
+
+def test_a_copy_between_host_buffers_follows_the_stream_that_it_is_given(gpu):
+    pinned, stream = Arena(f"{gpu.vendor}_pinned").allocate(100, zeroed=True), gpu.stream()
+    gpu.fill(pinned, 3, stream)
+    copy(result := bytearray(100), pinned, stream)
+    assert set(result) == {3}

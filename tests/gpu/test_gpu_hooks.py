@@ -81,3 +81,24 @@ def test_pytorch_may_record_a_stream_of_another_gpu(is_default):
         gpu.fill((core.allocator_private_torch_allocate(MiB, 0, None), MiB), 2)
         gpu.synchronize()
         assert gpu.hazards == []
+
+
+def test_both_hooks_give_usable_memory_of_one_arena(vendor):
+    """Needs nothing of the simulator, so `make test-gpu` runs it on hardware."""
+    arena, core = allocator.default_arena(vendor), library()
+    ort_allocate, ort_free, _ = external_allocator(vendor)
+    hooks._native.set_torch_gpu(is_hip=vendor == "rocm")
+    core.allocator_private_torch_allocate.restype = pointer
+    blocks = pointer(ort_allocate(6)), pointer(core.allocator_private_torch_allocate(6, 0, None))
+    device, text = (
+        core.allocator_arena_device(pointer(arena.handle)),
+        ctypes.create_string_buffer(6),
+    )
+    assert core.allocator_copy(device, blocks[0], 0, b"hello", 6, None) == 0
+    assert core.allocator_copy(device, blocks[1], device, blocks[0], 6, None) == 0
+    assert core.allocator_copy(0, text, device, blocks[1], 6, None) == 0
+    assert (text.value, arena.stats().live_bytes) == (b"hello", 12)
+    ort_free(blocks[0])
+    core.allocator_private_torch_free(blocks[1], 6, 0, None)
+    core.allocator_private_torch_empty_cache()
+    assert arena.stats().reserved_bytes == 0
