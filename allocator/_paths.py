@@ -3,6 +3,7 @@
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
+CORE_LIBRARY = str(_PACKAGE / "lib" / "liballocator.so")
 
 
 def get_include() -> str:

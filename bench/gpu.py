@@ -4,9 +4,8 @@ import argparse
 import contextlib
 from pathlib import Path
 
-import numpy as np
-
 from allocator import Arena, planning, testing, tracing
+from allocator.planning._held import events_in_order
 
 MiB = 1 << 20
 MEMORY_CALLS = "Mem", "Malloc", "Free"
@@ -23,11 +22,11 @@ def least_limit(lifetimes: planning.Lifetimes, live: int, device: str) -> int:
 
 
 def memory_calls_by_pass(lifetimes: planning.Lifetimes, gpu: testing.SimulatedGpu) -> list[int]:
-    events = np.argsort(np.concatenate([lifetimes.upper, lifetimes.lower]), kind="stable").tolist()
+    events = list(events_in_order(lifetimes.lower, lifetimes.upper))
     arena, sizes, counts = Arena(gpu.vendor), lifetimes.size.tolist(), []
     for _ in range(3):
         before, live = gpu.calls, {}
-        for is_birth, row in (divmod(event, len(sizes)) for event in events):
+        for is_birth, row in events:
             live[row] = arena.allocate(sizes[row]) if is_birth else None
         calls = (gpu.calls - before).items()
         counts.append(sum(n for name, n in calls if any(word in name for word in MEMORY_CALLS)))

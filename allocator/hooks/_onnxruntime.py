@@ -1,12 +1,11 @@
 """ONNX Runtime: the CPU memory of every session that is made from now on."""
 
 import functools
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from allocator._device import Device
-from allocator._paths import get_library_dir
+from allocator._paths import CORE_LIBRARY
 from allocator.hooks import _native
 
 OLDEST, NEWEST = (1, 23), (1, 32)
@@ -17,8 +16,7 @@ _SHRINK_AFTER_RUN = "memory.enable_memory_arena_shrinkage"
 
 def attach(ort: ModuleType) -> None:
     # This calls our RegisterCustomOps, which registers the allocator with the environment.
-    library = Path(get_library_dir(), "liballocator.so")
-    ort.SessionOptions().register_custom_ops_library(str(library))
+    ort.SessionOptions().register_custom_ops_library(CORE_LIBRARY)
     _make_sessions_share(ort)
     _excuse_cpu_from_shrinking(ort.RunOptions)
 

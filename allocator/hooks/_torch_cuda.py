@@ -1,10 +1,9 @@
 """PyTorch: the storage of every CUDA or ROCm tensor. It cannot be taken out again."""
 
 import ctypes
-from pathlib import Path
 from types import ModuleType
 
-from allocator._paths import get_library_dir
+from allocator._paths import CORE_LIBRARY
 from allocator.hooks import _native, _torch
 
 OLDEST, NEWEST = _torch.OLDEST, _torch.NEWEST
@@ -17,14 +16,13 @@ def attach(torch: ModuleType) -> None:
         raise RuntimeError("this build has no GPU support")
     if torch.cuda.is_initialized():
         raise RuntimeError("it has started using the GPU already; install the hook first")
-    path = str(Path(get_library_dir(), "liballocator.so"))
-    library = ctypes.CDLL(path)
+    library = ctypes.CDLL(CORE_LIBRARY)
 
     def address_of(name: str) -> int | None:
         return ctypes.cast(library[_PREFIX + name], ctypes.c_void_p).value
 
     pluggable = torch.cuda.memory.CUDAPluggableAllocator(
-        path, _PREFIX + "allocate", _PREFIX + "free"
+        CORE_LIBRARY, _PREFIX + "allocate", _PREFIX + "free"
     )
     # Without the first, record_stream would do nothing, and memory would be reused too soon.
     pluggable.allocator().set_record_stream_fn(address_of("record_stream"))

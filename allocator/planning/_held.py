@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,12 @@ def family_lives(lifetimes: Lifetimes) -> tuple[Integers, Integers, Integers]:
     np.maximum.at(upper, roots, lifetimes.upper)
     rows = np.flatnonzero(lifetimes.alias < 0)
     return rows, lower[rows], upper[rows]
+
+
+def events_in_order(lower: Integers, upper: Integers) -> Iterator[tuple[int, int]]:
+    """Whether each is a birth, and whose. Deaths come first, since lives are half-open."""
+    order = np.argsort(np.concatenate([upper, lower]), kind="stable").tolist()
+    return (divmod(event, len(lower)) for event in order)
 
 
 def held_periods(lifetimes: Lifetimes) -> Held:

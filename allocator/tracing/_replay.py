@@ -37,9 +37,7 @@ def replay(
     The memory is never touched, so a trace may be larger than this machine; but if the system
     itself refuses a buffer there is no answer, and OutOfMemoryError is raised.
     """
-    import numpy as np
-
-    from allocator.planning._held import family_lives
+    from allocator.planning._held import events_in_order, family_lives
     from allocator.planning._lifetimes import require_lifetimes
 
     require_lifetimes(lifetimes)
@@ -47,14 +45,11 @@ def replay(
         message = "allocator: a replay ignores fixed offsets and gaps, since an arena has neither"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     rows, lower, upper = family_lives(lifetimes)
-    # Deaths come first, since lives are half-open.
-    events = np.argsort(np.concatenate([upper, lower]), kind="stable").tolist()
     sizes, alignments = lifetimes.size[rows].tolist(), lifetimes.alignment[rows].tolist()
 
     arena = Arena(device, limit, idle_delay=None)
     live: dict[int, object] = {}
-    for event in events:
-        is_birth, i = divmod(event, len(rows))
+    for is_birth, i in events_in_order(lower, upper):
         if not is_birth:
             del live[i]
             continue

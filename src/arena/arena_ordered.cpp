@@ -39,8 +39,7 @@ uintptr_t Arena::allocate_filled(size_t size, size_t alignment, Client client, S
 uintptr_t Arena::reallocate_ordered(uintptr_t address, size_t size, size_t alignment, Client client,
                                     Stream stream) {
   if (stream == ALLOCATOR_STREAM_OWN) reject("a reallocation needs a stream");
-  const bool by_host = backend_->capabilities().host_access || stream == ALLOCATOR_STREAM_UNKNOWN;
-  order_after(address, ALLOCATOR_STREAM_OWN, by_host ? kHost : stream);
+  order_after(address, ALLOCATOR_STREAM_OWN, backend_->capabilities().host_access ? kHost : stream);
   size_t kept;
   {
     const Call call(*this);

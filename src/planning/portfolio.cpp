@@ -28,6 +28,8 @@ class Portfolio {
 
   void run() {
     open();
+    if (is_done()) return;
+    if (Overlaps::is_affordable(instance_)) padded_ = instance_.padded_plain();
     Rota rota = make_rota();
     constexpr void (Portfolio::* kTurns[])() = {&Portfolio::sweep_on, &Portfolio::mend_windows,
                                                 &Portfolio::search_at_bound,
@@ -117,8 +119,6 @@ class Portfolio {
 
   /// Even with a capacity: the tightest target prunes most, so it is often the quickest to reach.
   void search_at_bound() {
-    if (!overlaps_) padded_ = instance_.padded_plain();
-    made(overlaps_, instance_, budget_);
     if (padded_ && (tries_padded_ = !tries_padded_)) return search_padded();
     search(at_bound_, best_.lower_bound);
   }
@@ -126,7 +126,8 @@ class Portfolio {
   /// Loses less than one alignment, and lets the search prune as it does on plain instances.
   void search_padded() {
     const Bytes load = find_bounds(*padded_).max_load;
-    Search& search = made(of_padded_, *padded_, *overlaps_, budget_, random_);
+    Search& search =
+        made(of_padded_, *padded_, made(overlaps_, instance_, budget_), budget_, random_);
     if (best_.size > load && search.run(load, turn_length()) == Answer::found)
       offer(search.offsets());
   }

@@ -21,6 +21,7 @@ from allocator import (
     testing,
     tracing,
 )
+from allocator.planning._held import events_in_order
 
 PROVIDERS = {"cuda": ["cuda", "TensorrtExecutionProvider"], "rocm": ["rocm", "migraphx"]}
 
@@ -258,12 +259,12 @@ def test_exit_is_quiet_with_gpu_memory_alive():
 
 def test_a_repeated_step_makes_no_memory_call_and_fits_close_to_its_live_bytes():
     lifetimes = planning.read_csv(ROOT / "bench/traces/resnet18-train.csv")
-    events = np.argsort(np.concatenate([lifetimes.upper, lifetimes.lower]), kind="stable").tolist()
+    events = list(events_in_order(lifetimes.lower, lifetimes.upper))
     with testing.simulate("cuda") as gpu:
         arena, stream, counts = Arena("cuda"), gpu.stream(), []
         for _ in range(3):
             live = {}
-            for is_birth, row in (divmod(event, len(lifetimes)) for event in events):
+            for is_birth, row in events:
                 live[row] = arena.allocate(lifetimes.size[row], stream=stream) if is_birth else None
             counts.append(memory_calls(gpu.calls))
         assert counts[0] == counts[2]
