@@ -10,7 +10,7 @@ import allocator
 
 CORE_LAYERS = ["base", "device", "arena", "planning", "trace", "abi", "hooks", "simulator"]
 #: Above the package's own modules, which use none of them.
-PYTHON_LAYERS = ["planning", "tracing", "hooks", "testing", "_startup", "cli"]
+PYTHON_LAYERS = ["planning", "tracing", "hooks", "testing", "training", "_startup", "cli"]
 
 
 def test_every_layer_has_its_place():
