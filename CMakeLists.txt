@@ -12,7 +12,7 @@ include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/simulator/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/src/(kernels|simulator)/[^/]*$")
 add_library(allocator_objects OBJECT ${sources})
 target_include_directories(allocator_objects PUBLIC include src)
 target_compile_features(allocator_objects PUBLIC cxx_std_17)

@@ -1,7 +1,8 @@
-"""Builds the core and the simulator as plain shared libraries, then what links to them."""
+"""Builds the core, simulator and kernels as plain shared libraries, then what links to them."""
 
 import os
 import re
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,12 +16,15 @@ ALIASES = [
     *("libcuda.so.1", "libamdhip64.so.7", "libamdhip64.so"),
     *("libnvidia-ml.so.1", "librocfft.so.0", "libroctracer64.so.4", "libroctx64.so.4"),
 ]
+LIBRARIES = ["liballocator.so", "liballocator_simulator.so", "liballocator_kernels.so"]
 #: The plain libraries' files, by the last part of an extension's name, which cannot hold a dot.
-FILES = {
-    name.replace(".", "_"): name
-    for name in ("liballocator.so", "liballocator_simulator.so", *ALIASES)
+FILES = {name.replace(".", "_"): name for name in (*LIBRARIES, *ALIASES)}
+SIMULATOR, KERNELS = "src/simulator", "src/kernels"
+#: The kernels' further builds for x86-64, among which they choose at run time.
+INSTRUCTION_SETS = {
+    f"{KERNELS}/x86_avx2.cpp": ["-mavx2", "-mfma"],
+    f"{KERNELS}/x86_avx512.cpp": ["-mavx512f", "-mavx512dq", "-mfma"],
 }
-SIMULATOR = "src/simulator"
 FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
 WARNINGS = ["-Wall", "-Wextra", *(["-Werror"] if os.environ.get("ALLOCATOR_WERROR") else [])]
 
@@ -48,7 +52,7 @@ def library(name: str, sources: list[str], exports: str, *linker: str) -> Extens
 
 
 def core() -> Extension:
-    sources = [path for path in files("src", "*.cpp") if not path.startswith(SIMULATOR)]
+    sources = [path for path in files("src", "*.cpp") if not path.startswith((SIMULATOR, KERNELS))]
     return library("liballocator", sources, "src/abi/exports.map")
 
 
@@ -56,6 +60,16 @@ def simulator() -> Extension:
     # Its calls to its own functions must not reach a real driver that is loaded too.
     sources = files(SIMULATOR, "*.cpp")
     return library("liballocator_simulator", sources, f"{SIMULATOR}/exports.map", "-Wl,-Bsymbolic")
+
+
+def kernels() -> Extension:
+    # They are linked by name, narrowest first, and the first copy of an inline function is kept.
+    sources = [f"{KERNELS}/entry.cpp", f"{KERNELS}/baseline.cpp"]
+    if sysconfig.get_platform().endswith("x86_64"):
+        sources += INSTRUCTION_SETS
+    extension = library("liballocator_kernels", sources, f"{KERNELS}/exports.map")
+    extension.extra_compile_args += ["-O3", "-ffp-contract=off", "-fno-math-errno"]
+    return extension
 
 
 def alias(name: str) -> Extension:
@@ -97,7 +111,7 @@ class BuildExtensions(build_ext):
         for name in ("linker_so", "linker_so_cxx"):
             command = getattr(self.compiler, name, [])
             command[:] = [word for word in command if not word.startswith("-Wl,-rpath")]
-        libraries, dependents = self.extensions[:2], self.extensions[2:]
+        libraries, dependents = self.extensions[: len(LIBRARIES)], self.extensions[len(LIBRARIES) :]
         aliases, bindings = dependents[: len(ALIASES)], dependents[len(ALIASES) :]
         for extension in libraries:
             self.build_with_every_core(extension)
@@ -115,9 +129,14 @@ class BuildExtensions(build_ext):
 
     def build_with_every_core(self, extension: Extension) -> None:
         compile_in_turn = self.compiler.compile
+
+        def compile_one(source: str, extra_postargs: list[str], **options: object) -> str:
+            flags = extra_postargs + INSTRUCTION_SETS.get(source, [])
+            return compile_in_turn([source], extra_postargs=flags, **options)[0]
+
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             self.compiler.compile = lambda sources, **options: list(
-                pool.map(lambda source: compile_in_turn([source], **options)[0], sources)
+                pool.map(lambda source: compile_one(source, **options), sources)
             )
             self.build_extension(extension)
         del self.compiler.compile
@@ -137,6 +156,7 @@ setup(
     ext_modules=[
         core(),
         simulator(),
+        kernels(),
         *map(alias, ALIASES),
         *cythonize(
             [binding(source) for source in files("allocator", "*.pyx")],

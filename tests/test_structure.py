@@ -8,7 +8,8 @@ from support import ROOT, run
 
 import allocator
 
-CORE_LAYERS = ["base", "device", "arena", "planning", "trace", "abi", "hooks", "simulator"]
+OWN_LIBRARIES = ["simulator", "kernels"]
+CORE_LAYERS = ["base", "device", "arena", "planning", "trace", "abi", "hooks", *OWN_LIBRARIES]
 #: Above the package's own modules, which use none of them.
 PYTHON_LAYERS = ["planning", "tracing", "hooks", "testing", "training", "_startup", "cli"]
 
@@ -26,9 +27,10 @@ def test_a_core_layer_includes_only_those_before_it(layer):
         assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= allowed, path
 
 
-def test_the_simulator_shares_no_code_with_what_it_checks():
-    for path in (ROOT / "src/simulator").iterdir():
-        assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= {"base", "simulator"}, path
+@pytest.mark.parametrize("layer", OWN_LIBRARIES)
+def test_a_library_of_its_own_shares_no_code_with_the_core(layer):
+    for path in (ROOT / "src" / layer).iterdir():
+        assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= {"base", layer}, path
 
 
 def test_a_python_layer_imports_only_those_before_it():
@@ -42,8 +44,8 @@ def test_a_python_layer_imports_only_those_before_it():
         assert not set(re.findall(r"\w+", " ".join(imports))) & set(later), path
 
 
-def declared_in(path):
-    return set(re.findall(r"\b(allocator_\w+)\(", Path(ROOT, path).read_text()))
+def declared_in(path, prefix="allocator"):
+    return set(re.findall(rf"\b({prefix}_\w+)\(", Path(ROOT, path).read_text()))
 
 
 def test_the_library_exports_its_c_abi_alone_and_needs_no_python():
@@ -52,6 +54,13 @@ def test_the_library_exports_its_c_abi_alone_and_needs_no_python():
     declared = declared_in("include/allocator/allocator.h") | declared_in("src/hooks/hooks.h")
     assert exported == declared | {"RegisterCustomOps"}
     assert "Py" not in run("nm", "-Dj", "--undefined-only", library).stdout
+
+
+def test_the_kernels_export_their_header_alone_and_need_neither_python_nor_openmp():
+    library = Path(allocator.get_library_dir(), "liballocator_kernels.so")
+    exported = set(run("nm", "-Dj", "--defined-only", library).stdout.split())
+    assert exported == declared_in("src/kernels/kernels.h", "kernel")
+    assert not re.search("Py|GOMP|omp_", run("nm", "-Dj", "--undefined-only", library).stdout)
 
 
 def test_cython_sees_the_whole_c_abi():

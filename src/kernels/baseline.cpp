@@ -1,0 +1,2 @@
+#define INSTRUCTION_SET baseline
+#include "kernels/build.hpp"

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "kernels/team.hpp"
+
+namespace allocator::kernels::INSTRUCTION_SET {
+
+/// Threads divide the outer and inner axes and never the indices, which may repeat.
+inline void scatter_add(const Team* team, const int64_t* indices, const float* updates,
+                        float* table, int64_t outer, int64_t size, int64_t count, int64_t inner) {
+  if (inner == 1) {
+    return for_items(team, outer, outer * count, [=](int64_t o) {
+      for (int64_t j = 0; j < count; ++j) table[o * size + indices[j]] += updates[o * count + j];
+    });
+  }
+  constexpr int64_t kPanel = 4 * kLine;
+  const int64_t panels = divide_up(inner, kPanel);
+  share(team, outer * panels, outer * count * inner, [=](int64_t first, int64_t last) {
+    for (int64_t o = first / panels; o * panels < last; ++o) {
+      const int64_t begin = std::max<int64_t>(first - o * panels, 0) * kPanel;
+      const int64_t end = std::min((last - o * panels) * kPanel, inner);
+      for (int64_t j = 0; j < count; ++j) {
+        const float* update = updates + (o * count + j) * inner;
+        float* row = table + (o * size + indices[j]) * inner;
+        for_lanes(begin, end, [=](auto at) { at.store(row, at.load(row) + at.load(update)); });
+      }
+    }
+  });
+}
+
+}  // namespace allocator::kernels::INSTRUCTION_SET
