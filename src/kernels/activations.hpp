@@ -49,10 +49,8 @@ inline void gelu_grad(const Team* team, const float* dy, const float* x, float* 
 }
 
 inline void relu_grad(const Team* team, const float* dy, const float* y, float* dx, int64_t count) {
-  for_elements(team, count, [=](auto at) {
-    const Floats gradient = at.load(dy);
-    at.store(dx, at.load(y) > 0 ? gradient : Floats{});
-  });
+  for_elements(team, count,
+               [=](auto at) { at.store(dx, where_positive(at.load(y), at.load(dy))); });
 }
 
 ALLOCATOR_INLINE Bits mix(Bits hash) {

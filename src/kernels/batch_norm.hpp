@@ -16,8 +16,7 @@ inline double guess_mean(const float* column, int64_t rows, int64_t columns) {
 }
 
 /// Sums about a guess of the mean, which takes one pass. After a poor guess the variance is the
-/// difference of two large numbers, so then a second pass starts from the mean that the first
-/// found.
+/// difference of two large numbers, so a second pass then starts from the mean that was found.
 inline void batch_statistics(const Team* team, const float* x, float* mean, float* variance,
                              void* scratch, int64_t rows, int64_t columns) {
   const Sheet sheet = Sheet::folded(rows, columns);
@@ -97,8 +96,7 @@ inline void batch_norm_grad(const Team* team, const float* dy, const float* x, c
   const Normalizer norm(sheet, scratch, scale, bias, mean, variance, epsilon);
   const auto before_relu = [=](int64_t offset, auto at) {
     const Floats gradient = at.load(dy + offset);
-    if (!relu) return gradient;
-    return norm.output(x + offset, at) > 0 ? gradient : Floats{};
+    return relu ? where_positive(norm.output(x + offset, at), gradient) : gradient;
   };
   const auto [plain, weighted] = sum_columns<2>(team, sheet, scratch, [=](int64_t offset, auto at) {
     const Floats gradient = before_relu(offset, at);

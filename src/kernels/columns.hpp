@@ -5,27 +5,10 @@
 
 namespace allocator::kernels::INSTRUCTION_SET {
 
-/// How many lines are summed as floats, in registers, before their sum joins the doubles.
+/// How many lines are summed as floats before their sum joins the doubles.
 constexpr int64_t kRunOfLines = 8;
-
-/// Adds `terms(line, at)` of the lines [first, last) to a band's sums, at places [begin, end).
-template <size_t count, class Body>
-ALLOCATOR_INLINE void add_run(const Sheet& sheet, double* sums, int64_t first, int64_t last,
-                              int64_t begin, int64_t end, Body terms) {
-  static_assert(count <= Sheet::kSums);
-  for_lanes(begin, end, [&](auto at) {
-    Terms<count> run{};
-    for (int64_t line = first; line < last; ++line) {
-      const Terms<count> values = terms(line, at);
-      for (size_t i = 0; i < count; ++i) run[i] += values[i];
-    }
-    for (size_t i = 0; i < count; ++i) {
-      const Floats values = at.only(run[i], 0);
-      double* to = sums + i * sheet.stride + at.index;
-      for (int lane = 0; lane < kLanes; ++lane) to[lane] += values[lane];
-    }
-  });
-}
+/// A wide sheet has few bands, so threads also take panels of this many columns.
+constexpr int64_t kPanel = 1024;
 
 inline void clear_sums(const Sheet& sheet, void* scratch) {
   std::fill(sheet.sums(scratch, 0, 0), sheet.sums(scratch, sheet.bands, 0), 0.0);
@@ -44,27 +27,41 @@ inline const double* gather_sums(const Sheet& sheet, void* scratch, int64_t whic
   return totals;
 }
 
+/// Adds the terms of a band's panel, which starts at `begin`, to that band's sums.
+template <size_t count, class Body>
+void sum_panel(const Sheet& sheet, void* scratch, int64_t band, int64_t begin, Body terms) {
+  static_assert(count <= Sheet::kSums);
+  const int64_t end = std::min(begin + kPanel, sheet.width), last = sheet.first_line(band + 1);
+  Terms<count> panel[kPanel / kLanes];
+  const auto run = [&](auto at) -> Terms<count>& {
+    return panel[static_cast<size_t>(at.index - begin) / kLanes];
+  };
+  for (int64_t first = sheet.first_line(band); first < last; first += kRunOfLines) {
+    for_lanes(begin, end, [&](auto at) { run(at) = {}; });
+    // Line by line, since a walk down the columns would defeat the prefetcher.
+    for (int64_t line = first; line < std::min(first + kRunOfLines, last); ++line) {
+      const int64_t offset = line * sheet.width;
+      for_lanes(begin, std::min(end, sheet.elements - offset), [&](auto at) {
+        const Terms<count> values = terms(offset, at);
+        for (size_t i = 0; i < count; ++i) run(at)[i] += at.only(values[i], 0);
+      });
+    }
+    for_lanes(begin, end, [&](auto at) {
+      for (size_t i = 0; i < count; ++i) {
+        add_to_doubles(sheet.sums(scratch, band, i) + at.index, run(at)[i]);
+      }
+    });
+  }
+}
+
 /// Returns, for each of the Terms that `terms(offset, at)` gives, its sum down each column.
 template <size_t count, class Body>
 std::array<const double*, count> sum_columns(const Team* team, Sheet sheet, void* scratch,
                                              Body terms) {
-  // A wide sheet has few bands, so threads also take panels of columns.
-  constexpr int64_t kPanel = 1024;
   const int64_t panels = divide_up(sheet.width, kPanel);
   clear_sums(sheet, scratch);
   for_items(team, sheet.bands * panels, sheet.elements, [=](int64_t item) {
-    const int64_t band = item / panels, begin = item % panels * kPanel;
-    const auto add = [&](int64_t first, int64_t last, int64_t width) {
-      add_run<count>(sheet, sheet.sums(scratch, band, 0), first, last, begin,
-                     std::min(begin + kPanel, width),
-                     [&](int64_t line, auto at) { return terms(line * sheet.width, at); });
-    };
-    const int64_t end = sheet.first_line(band + 1);
-    const int64_t whole = std::min(end, sheet.elements / sheet.width);
-    for (int64_t line = sheet.first_line(band); line < whole; line += kRunOfLines) {
-      add(line, std::min(line + kRunOfLines, whole), sheet.width);
-    }
-    if (whole < end) add(whole, end, sheet.elements % sheet.width);
+    sum_panel<count>(sheet, scratch, item / panels, item % panels * kPanel, terms);
   });
   std::array<const double*, count> totals;
   for (size_t i = 0; i < count; ++i) totals[i] = gather_sums(sheet, scratch, i);

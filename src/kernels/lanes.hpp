@@ -81,6 +81,20 @@ ALLOCATOR_INLINE Floats multiply_add(Floats a, B b, C c) {
   return fused(a, splat(b), splat(c));
 }
 
+/// `values` where `gate` is positive, and 0 elsewhere.
+ALLOCATOR_INLINE Floats where_positive(Floats gate, Floats values) {
+#ifdef __AVX512F__
+  // Or the compiler masks the load of `values`, which then waits for the gate's cache miss.
+  asm("" : "+v"(values));
+#endif
+  return gate > 0 ? values : Floats{};
+}
+
+ALLOCATOR_INLINE void add_to_doubles(double* to, Floats values) {
+  using Doubles [[gnu::vector_size(8 * kLanes), gnu::aligned(8)]] = double;
+  *reinterpret_cast<Doubles*>(to) += __builtin_convertvector(values, Doubles);
+}
+
 template <uint32_t distance, uint32_t... lane>
 ALLOCATOR_INLINE Floats swap_lanes(Floats values, std::integer_sequence<uint32_t, lane...>) {
   return Floats{values[lane ^ distance]...};

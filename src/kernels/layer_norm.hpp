@@ -68,16 +68,21 @@ inline void layer_norm_grad(const Team* team, const float* dy, const float* x, c
         const int64_t offset = row * columns;
         run[row - first] = row_gradient(dy + offset, x + offset, scale, columns, epsilon);
       }
-      const auto store_dx_and_give_terms = [&](int64_t row, auto at) {
-        const auto [standardize, mean, trend] = run[row - first];
-        const int64_t offset = row * columns;
-        const Floats gradient = at.load(dy + offset), standard = standardize(at.load(x + offset));
-        const Floats residual = gradient * at.load(scale) - multiply_add(standard, trend, mean);
-        at.store(dx + offset, residual * standardize.inverse_deviation);
-        return Terms<2>{gradient * standard, gradient};
-      };
-      add_run<2>(sheet, sheet.sums(scratch, band, 0), first, last, 0, columns,
-                 store_dx_and_give_terms);
+      // These rows are in the cache by now, so a walk down their columns is cheap.
+      for_lanes(0, columns, [&](auto at) {
+        Floats for_scale{}, for_bias{};
+        for (int64_t row = first; row < last; ++row) {
+          const auto [standardize, mean, trend] = run[row - first];
+          const int64_t offset = row * columns;
+          const Floats gradient = at.load(dy + offset), standard = standardize(at.load(x + offset));
+          const Floats rest = gradient * at.load(scale) - multiply_add(standard, trend, mean);
+          at.store(dx + offset, rest * standardize.inverse_deviation);
+          for_scale += gradient * standard;
+          for_bias += gradient;
+        }
+        add_to_doubles(sheet.sums(scratch, band, 0) + at.index, for_scale);
+        add_to_doubles(sheet.sums(scratch, band, 1) + at.index, for_bias);
+      });
     }
   });
   std::copy_n(gather_sums(sheet, scratch, 0), columns, dscale);

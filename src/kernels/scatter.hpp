@@ -12,12 +12,12 @@ inline void scatter_add(const Team* team, const int64_t* indices, const float* u
       for (int64_t j = 0; j < count; ++j) table[o * size + indices[j]] += updates[o * count + j];
     });
   }
-  constexpr int64_t kPanel = 4 * kLine;
-  const int64_t panels = divide_up(inner, kPanel);
-  share(team, outer * panels, outer * count * inner, [=](int64_t first, int64_t last) {
-    for (int64_t o = first / panels; o * panels < last; ++o) {
-      const int64_t begin = std::max<int64_t>(first - o * panels, 0) * kPanel;
-      const int64_t end = std::min((last - o * panels) * kPanel, inner);
+  constexpr int64_t kStrip = 4 * kLine;
+  const int64_t strips = divide_up(inner, kStrip);
+  share(team, outer * strips, outer * count * inner, [=](int64_t first, int64_t last) {
+    for (int64_t o = first / strips; o * strips < last; ++o) {
+      const int64_t begin = std::max<int64_t>(first - o * strips, 0) * kStrip;
+      const int64_t end = std::min((last - o * strips) * kStrip, inner);
       for (int64_t j = 0; j < count; ++j) {
         const float* update = updates + (o * count + j) * inner;
         float* row = table + (o * size + indices[j]) * inner;
