@@ -1,0 +1,152 @@
+"""A torch module as an ONNX training graph."""
+
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+from torch import Tensor, nn
+
+from allocator.training._torch import calls, refusals
+from allocator.training._torch.assembly import Assembly
+from allocator.training._torch.builder import DOMAIN
+from allocator.training._torch.errors import ExportError, UnsupportedOperatorError
+from allocator.training._torch.quiet import quiet
+from allocator.training._torch.sizes import Guards, Layout, Shapes, Symbols, layouts
+from allocator.training._torch.state import Snapshot
+from allocator.training._torch.tracer import Tracer
+
+__all__ = [
+    "ExportError",
+    "Exported",
+    "UnsupportedOperatorError",
+    "export",
+    "without_stop_gradients",
+]
+
+_one_at_a_time = threading.RLock()  # an export changes settings of the whole process
+
+
+@dataclass(frozen=True, eq=False)
+class Exported:
+    """A module's graph, for calls with the same `key` and with shapes that it `accepts`."""
+
+    model: ir.Model
+    parameters: tuple[str, ...]  # initializers, named as by named_parameters()
+    buffers: tuple[str, ...]  # initializers, named as by named_buffers()
+    inputs: tuple[str, ...]  # in the order of the call's leaves
+    outputs: tuple[str, ...]  # in the order of the result's leaves
+    updates: dict[str, str]  # a buffer, and the further output that is its value after the step
+    key: calls.Structure
+    _result: calls.Structure
+    _guards: Guards
+
+    flatten = staticmethod(calls.flatten_call)
+
+    def accepts(self, shapes: Shapes) -> bool:
+        """Whether the graph does what forward does for leaves of these shapes."""
+        return self._guards.hold(shapes)
+
+    def rebuild(self, leaves: Iterable[Any]) -> Any:
+        """What forward returns, with `leaves`, in the order of `outputs`, for its tensors."""
+        return calls.rebuild(self._result, leaves)
+
+
+def export(
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    forward: Callable[..., Any] | None = None,
+) -> Exported:
+    """Traces `module(*args, **kwargs)` in its present training flags, silently and without effect.
+
+    `forward` is an unbound function to trace in place of the module's own. Whoever passes it is
+    taken to be inside the module's call already, so hooks on the module itself are not refused.
+    """
+    bound = module.forward if forward is None else types.MethodType(forward, module)
+    with _one_at_a_time, quiet():
+        try:
+            refusals.refuse_hooks(module, own_hooks_run=forward is not None)
+            _refuse_cumulative_averages(module)
+            return _most_general(module, bound, args, kwargs)
+        except ExportError:
+            raise
+        except Exception as error:
+            raise ExportError(f"{type(error).__name__}: {error}") from error
+
+
+def without_stop_gradients(model: ir.Model) -> ir.Model:
+    """A copy for other runtimes, with Identity for each StopGradient. It shares the weights."""
+    copy = model.clone()
+    for node in copy.graph:
+        if (node.domain, node.op_type) == (DOMAIN, "StopGradient"):
+            node.domain, node.op_type = "", "Identity"
+    copy.opset_imports.pop(DOMAIN, None)
+    return copy
+
+
+def _refuse_cumulative_averages(module: nn.Module) -> None:
+    for name, child in module.named_modules():
+        is_norm = isinstance(child, nn.modules.batchnorm._BatchNorm)
+        if is_norm and child.training and child.track_running_stats and child.momentum is None:
+            raise ExportError(f"batch norm {name} has momentum=None; give it a fixed momentum")
+
+
+def _most_general(
+    module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Exported:
+    leaves, key = calls.flatten_call(args, kwargs)
+    *symbolic, static = layouts(leaves)
+    for layout in symbolic:
+        try:
+            exported = _trace(module, forward, leaves, key, layout)
+        except Exception:  # If symbols were not the cause, the static trace raises it again.
+            continue
+        if exported.accepts([leaf.shape for leaf in leaves]):
+            return exported
+    return _trace(module, forward, leaves, key, static)
+
+
+def _trace(
+    module: nn.Module,
+    forward: Callable[..., Any],
+    leaves: Sequence[Tensor],
+    key: calls.Structure,
+    layout: Layout,
+) -> Exported:
+    symbols = Symbols(layout)
+    tracer = Tracer(symbols)
+    stand_ins = [tracer.input(*pair) for pair in zip(leaves, symbols.shapes, strict=True)]
+    sources = tracer.builder.graph.inputs
+    tracer.builder.axes = {s: (sources[leaf], axis) for s, (leaf, axis) in symbols.axes.items()}
+    args, kwargs = calls.rebuild(key, stand_ins)
+    snapshot = Snapshot(module)
+    with snapshot.restored():
+        with tracer.tracing():
+            result = forward(*args, **kwargs)
+        snapshot.refuse_side_effects()
+        buffers_after = dict(module.named_buffers(remove_duplicate=False))
+    results, structure = calls.flatten(result, dropped=_unwanted_caches(kwargs))
+
+    assembly = Assembly(module, tracer)
+    inputs = assembly.name_inputs(calls.input_names(forward, key), stand_ins)
+    outputs = assembly.add_outputs(calls.output_names(structure), results)
+    updates = assembly.add_updates(buffers_after)
+    model = assembly.finish()
+    parameters, buffers = (
+        assembly.used(module.named_parameters()),
+        assembly.used(module.named_buffers()),
+    )
+    return Exported(
+        model, parameters, buffers, inputs, outputs, updates, key, structure, symbols.guards()
+    )
+
+
+def _unwanted_caches(kwargs: dict[str, Any]) -> tuple[type, ...]:
+    """Hugging Face's decoders return a cache by default, even in training. It is left out."""
+    caches = sys.modules.get("transformers.cache_utils")
+    return () if caches is None or kwargs.get("use_cache") else (caches.Cache,)
