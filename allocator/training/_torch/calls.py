@@ -12,7 +12,7 @@ from allocator.training._torch.errors import ExportError
 
 # (Tensor, dtype, rank), (type, constant, None) or (type, keys, children). Plain tuples, because
 # one is built and hashed at every step.
-Structure = tuple[type, Any, Any]
+Structure = tuple[Any, Any, Any]
 
 _CONSTANTS = (type(None), int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
 

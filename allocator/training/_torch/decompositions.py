@@ -13,6 +13,7 @@ from allocator.training._torch.errors import UnsupportedOperatorError
 from allocator.training._torch.translations import Function
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "argmin": lambda x, *args: (-x).argmax(*args),
     "clamp_max.default": lambda x, high: x.clamp(max=high),
     "clamp_min.default": lambda x, low: x.clamp(min=low),
     "expm1": lambda x: x.exp() - 1,
@@ -23,8 +24,8 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "log10": lambda x: x.log() / math.log(10),
     "log1p": lambda x: (x + 1).log(),
     "log2": lambda x: x.log() / math.log(2),
-    "log_sigmoid": lambda x: -_softplus(-x),
-    "mish": lambda x: x * _softplus(x).tanh(),
+    "log_sigmoid": lambda x: -F.softplus(-x),
+    "mish": lambda x: x * F.softplus(x).tanh(),
     "remainder": lambda x, y: x - torch.div(x, y, rounding_mode="floor") * y,
     "rsqrt": lambda x: x.sqrt().reciprocal(),
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
@@ -88,6 +89,13 @@ def _variance(
     return (centred * centred).sum(tuple(dim), keepdim=keepdim) / count
 
 
+@decomposes("var_mean.correction")
+def _variance_and_mean(
+    x: Tensor, dim: list[int] | None = None, correction: Any = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    return _variance(x, dim, correction, keepdim), x.mean(dim, keepdim)
+
+
 def _root(x: Tensor, order: float = 2) -> Tensor:
     """A root with the gradient that PyTorch gives to norms at zero: none."""
     is_zero = x == 0
@@ -110,6 +118,23 @@ def _norm(
     if order == 0:
         return (x != 0).sum(dim, keepdim, dtype=x.dtype)
     return _root((x * x if order == 2 else x.abs() ** order).sum(dim, keepdim), order)
+
+
+@decomposes("cosine_similarity")
+def _cosine_similarity(x: Tensor, y: Tensor, dim: int = 1, epsilon: float = 1e-8) -> Tensor:
+    pair = torch.broadcast_tensors(x, y)  # type: ignore[no-untyped-call]
+    x, y = (F.normalize(tensor, dim=dim, eps=epsilon) for tensor in pair)
+    return (x * y).sum(dim)
+
+
+@decomposes("roll")
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return _roll(x.flatten(), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % x.shape[dim]
+        x = torch.cat([x.narrow(dim, cut, x.shape[dim] - cut), x.narrow(dim, 0, cut)], dim)
+    return x
 
 
 @decomposes("group_norm")

@@ -27,7 +27,7 @@ def graph_rates(model: ir.Model) -> list[float]:
 
 
 def _constant(value: ir.Value | None) -> float:
-    tensor = value and ir.convenience.get_const_tensor(value)
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
     if tensor is None:
         raise ValueError(f"the Dropout input {value} is not a constant")
     return float(tensor.numpy())

@@ -134,6 +134,11 @@ def _index_select(g: Builder, out: Tensor, x: Operand, dim: int, index: Operand)
 @translates("index.Tensor _unsafe_index")
 def _index(g: Builder, out: Tensor, x: Operand, indices: Sequence[Operand | None]) -> ir.Value:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.like.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        raise UnsupportedOperatorError(
+            "selecting with a boolean mask gives a size that depends on the data; multiply by the "
+            "mask, or use ignore_index"
+        )
     first = min(given)
     if len(given) == 1:
         return g.op("Gather", x.value, given[first].value, axis=first)

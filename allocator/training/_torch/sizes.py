@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -67,6 +68,7 @@ class Symbols:
             [self._size(size, leaf, axis) for axis, size in enumerate(shape)]
             for leaf, shape in enumerate(layout)
         ]
+        self._patterns = [list(map(expression, shape)) for shape in self.shapes]
 
     def _size(self, size: int | Varying, leaf: int, axis: int) -> Size:
         if isinstance(size, int):
@@ -95,32 +97,29 @@ class Symbols:
             bounds = environment.var_to_range[symbol]
             conditions += [symbol >= bounds.lower, symbol <= bounds.upper]
             conditions.append(sympy.Eq(symbol, environment.replace(symbol)))
-        fixed = [[size if isinstance(size, int) else None for size in s] for s in self.shapes]
-        return Guards(fixed, self.axes, list(dict.fromkeys(conditions)))
+        return Guards(self._patterns, list(dict.fromkeys(conditions)))
 
 
 class Guards:
     """The conditions on the inputs' shapes under which a graph does what forward does."""
 
-    def __init__(
-        self,
-        fixed: list[list[int | None]],
-        axes: dict[sympy.Symbol, tuple[int, int]],
-        conditions: list[sympy.Basic],
-    ) -> None:
-        self.fixed, self.axes, self.conditions = fixed, axes, conditions
+    def __init__(self, patterns: list[list[Any]], conditions: list[sympy.Basic]) -> None:
+        self.patterns = patterns  # for each axis of each input, an integer or a symbol
+        self.conditions = conditions
         self._hold = functools.lru_cache(maxsize=1024)(self._evaluate)
 
     def hold(self, shapes: Shapes) -> bool:
         return self._hold(tuple(map(tuple, shapes)))
 
     def _evaluate(self, shapes: Shapes) -> bool:
-        if [len(shape) for shape in shapes] != [len(shape) for shape in self.fixed]:
+        if list(map(len, shapes)) != list(map(len, self.patterns)):
             return False
-        for shape, fixed in zip(shapes, self.fixed, strict=True):
-            for size, wanted in zip(shape, fixed, strict=True):
-                if size < 1 if wanted is None else size != wanted:
+        sizes: dict[sympy.Symbol, sympy.Integer] = {}
+        for size, wanted in zip(chain(*shapes), chain(*self.patterns), strict=True):
+            if isinstance(wanted, int):
+                if size != wanted:
                     return False
-        sizes = {s: sympy.Integer(shapes[leaf][axis]) for s, (leaf, axis) in self.axes.items()}
+            elif size < 1 or size != sizes.setdefault(wanted, sympy.Integer(size)):
+                return False
         # In the order in which they were met, since an earlier one may protect a later division.
         return all(condition.xreplace(sizes) == sympy.true for condition in self.conditions)

@@ -25,6 +25,7 @@ from allocator.training._torch import layers, movement, refusals  # noqa: F401 (
 from allocator.training._torch.builder import Builder
 from allocator.training._torch.decompositions import DECOMPOSITIONS
 from allocator.training._torch.errors import ExportError, UnsupportedOperatorError
+from allocator.training._torch.methods import MethodWatcher
 from allocator.training._torch.sizes import Size, Symbols
 from allocator.training._torch.translations import TRANSLATIONS, Operand
 
@@ -68,14 +69,14 @@ class Tracer(TorchDispatchMode):
     def tracing(self) -> Iterator[None]:
         with (
             torch.inference_mode(False),
-            torch.enable_grad(),  # type: ignore[no-untyped-call]
+            torch.enable_grad(),
             torch._C._AutoDispatchBelowADInplaceOrView(),
             shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
             enable_python_dispatcher(),
             _declared_as_export(),
             self._fakes,
             self,
-            refusals.Watcher(),
+            MethodWatcher(),
         ):
             yield
 
@@ -154,8 +155,11 @@ class Tracer(TorchDispatchMode):
     def _translate(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         sources = [self.find(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         like_args, like_kwargs = tree_map_only(Tensor, lambda x: self.find(x).like, (args, kwargs))
-        out = self._infer(func, like_args, like_kwargs)
-        detached = name == "detach" or not torch.is_grad_enabled()
+        with torch.no_grad(), _through_autograd():
+            out = self._infer(func, like_args, like_kwargs)
+        if name.startswith("new_") or name.endswith("_like"):
+            sources = []  # they lend only their type and shape
+        detached = not torch.is_grad_enabled() or (name == "detach" and sources[0].differentiable)
         if sources and out is sources[0].like:
             if name != "detach":
                 return args[0]
@@ -226,9 +230,9 @@ class Tracer(TorchDispatchMode):
         target.value = value
         target.differentiable |= differentiable
         if view is not None:
-            operands = Operand(value, target.like), Operand(view.base.value, view.base.like)
+            operands = self._operand(target, view.detached), self._operand(view.base, False)
             whole = movement.write_back(self.builder, view.operator, *operands, view.arguments)
-            self._write(view.base, whole, differentiable)
+            self._write(view.base, whole, differentiable and not view.detached)
             view.seen = whole
 
     def _refreshed(self, traced: Traced) -> Traced:
@@ -242,20 +246,19 @@ class Tracer(TorchDispatchMode):
 
 def _entry(func: Any, table: dict[str, Any]) -> str | None:
     """The name under which `table` lists an operator, if it does."""
-    if func.namespace not in ("aten", "prims"):
+    if func.namespace != "aten" and func is not torch.ops.prims.convert_element_type.default:
         return None
     names = func.__name__, func.overloadpacket.__name__
-    if func.namespace == "prims" and names[1] not in _PRIMITIVES:
-        return None
     return next((name for name in names if name in table), None)
-
-
-# PyTorch's decompositions end in these, which mean the same as ATen's of the same name.
-_PRIMITIVES = ("convert_element_type",)
 
 
 def _several(result: Any) -> Sequence[Any]:
     return result if isinstance(result, Sequence) else [result]
+
+
+def _through_autograd() -> Any:
+    """Composite operators are meant to be split there; below it, nll_loss infers a wrong shape."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
 
 
 @contextlib.contextmanager

@@ -179,7 +179,11 @@ def _addmm(
 @translates("arange")
 def _arange(g: Builder, out: Tensor, *bounds: Any, **_: Any) -> ir.Value:
     full: Sequence[Any] = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    return g.op("Range", *(g.scalar(bound, out.dtype) for bound in full))
+    # Range takes none of the narrow types.
+    dtype = torch.int64
+    if out.is_floating_point():
+        dtype = torch.promote_types(out.dtype, torch.float32)
+    return g.cast(g.op("Range", *(g.scalar(bound, dtype) for bound in full)), dtype, out.dtype)
 
 
 @translates("full full_like new_full fill scalar_tensor")
