@@ -25,6 +25,7 @@ from allocator.training._torch import layers, movement, refusals  # noqa: F401 (
 from allocator.training._torch.builder import Builder
 from allocator.training._torch.decompositions import DECOMPOSITIONS
 from allocator.training._torch.errors import ExportError, UnsupportedOperatorError
+from allocator.training._torch.inference import Inference
 from allocator.training._torch.methods import MethodWatcher
 from allocator.training._torch.sizes import Size, Symbols
 from allocator.training._torch.translations import TRANSLATIONS, Operand
@@ -57,7 +58,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.builder = Builder()
         self.held: list[tuple[Tensor, Traced, ir.Value]] = []  # real tensors and their initializers
-        self._environment = symbols.environment
+        self._infer = Inference(symbols.environment)
         self._fakes = fake_tensor.FakeTensorMode(shape_env=symbols.environment)
         self._traced: dict[int, tuple[Tensor, Traced]] = {}  # holds the tensor, to keep its id
 
@@ -155,8 +156,7 @@ class Tracer(TorchDispatchMode):
     def _translate(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         sources = [self.find(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         like_args, like_kwargs = tree_map_only(Tensor, lambda x: self.find(x).like, (args, kwargs))
-        with torch.no_grad(), _through_autograd():
-            out = self._infer(func, like_args, like_kwargs)
+        out = self._infer(func, like_args, like_kwargs)
         if name.startswith("new_") or name.endswith("_like"):
             sources = []  # they lend only their type and shape
         detached = not torch.is_grad_enabled() or (name == "detach" and sources[0].differentiable)
@@ -185,20 +185,6 @@ class Tracer(TorchDispatchMode):
                 traced.view = View(base, base.value, name, args[1:], detached, again)
             self._traced[id(like)] = like, traced
         return out
-
-    def _infer(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The operator's result without data, with a guard for all that it assumes of sizes."""
-        if func.overloadpacket is torch.ops.aten.squeeze:
-            # PyTorch takes a symbolic size not to be one without noting it. Asking notes it.
-            axes = tree_leaves(args[1:]) or range(args[0].ndim)
-            for axis in axes if args[0].ndim else ():
-                bool(args[0].shape[axis] == 1)
-        if func is torch.ops.aten.convolution.default:
-            # Its choice of kernel would guard on the batch size. Only the channels matter.
-            bool(args[0].shape[1] == args[1].shape[1] * args[-1])
-            with self._environment.suppress_guards():
-                return func(*args, **kwargs)
-        return func(*args, **kwargs)
 
     def _operand(self, traced: Traced, detached: bool) -> Operand:
         if detached and traced.differentiable:
@@ -254,11 +240,6 @@ def _entry(func: Any, table: dict[str, Any]) -> str | None:
 
 def _several(result: Any) -> Sequence[Any]:
     return result if isinstance(result, Sequence) else [result]
-
-
-def _through_autograd() -> Any:
-    """Composite operators are meant to be split there; below it, nll_loss infers a wrong shape."""
-    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
 
 
 @contextlib.contextmanager
