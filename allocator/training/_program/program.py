@@ -1,0 +1,153 @@
+"""From a request to a program: flat lists of calls, and a place for everything that they touch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from allocator import planning
+from allocator._device import Device
+from allocator.training import _fusions
+from allocator.training._arrays import Arrays
+from allocator.training._graph.gradients import differentiate
+from allocator.training._graph.graph import Graph
+from allocator.training._graph.model import Model
+from allocator.training._graph.request import LOSS, Request
+from allocator.training._graph.specialise import specialise
+from allocator.training._graph.transformers import Pipeline, Transformer
+from allocator.training._graph.values import ancestors, dtype_of, shape_of
+from allocator.training._program.lowering import Lowering
+from allocator.training._program.memory import Memory
+from allocator.training._program.placement import place
+from allocator.training._program.schedule import Recomputation, hoist, without_dead_calls
+from allocator.training._providers.provider import Provider
+from allocator.training._tape import Call, Origin
+from allocator.training._tensor import DType, Port, Shape, Storage
+
+#: `commit` stores what the forward pass has changed, such as running statistics. It may be skipped.
+Pass: TypeAlias = Literal["forward", "commit", "backward"]
+PASSES: tuple[Pass, ...] = ("forward", "commit", "backward")
+
+
+@dataclass(frozen=True)
+class Options:
+    providers: Sequence[Provider]
+    transformers: Sequence[Transformer] = ()
+    recompute: bool = True
+    share_memory: bool = True
+    #: Checks the built-in transformers and the plan as well.
+    debug: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    calls: dict[Pass, list[Call]]
+    places: dict[Storage, tuple[Device | Storage, int]]
+    plans: dict[Device, planning.Plan]
+    libraries: Sequence[Arrays]
+    #: The outputs and the gradients that it gives.
+    results: dict[Port, tuple[Shape, DType]]
+    #: What it needs of the optimizer's state.
+    state: dict[Port, tuple[Shape, DType]]
+    #: For `explain()`.
+    origins: Sequence[Origin]
+    recomputed: Sequence[Origin]
+    pipeline: Pipeline
+
+
+def compile_program(model: Model, request: Request, options: Options) -> Program:
+    graph = specialise(model, request)
+    if options.debug:
+        pipeline = Pipeline((), [*_fusions.BUILT_IN, *options.transformers])
+    else:
+        pipeline = Pipeline(_fusions.BUILT_IN, options.transformers)
+    pipeline.run(graph, "forward")
+    if request.wanted:
+        _add_gradients(graph, request)
+        pipeline.run(graph, "backward")
+
+    lowering, passes = _lower(graph, request, options.providers)
+    forward, commit, backward = without_dead_calls(passes)
+    repeated: list[Call] = []
+    if options.recompute and options.share_memory:
+        recomputation = Recomputation(forward, backward)
+        backward, repeated = recomputation.calls, recomputation.repeated
+        # What only the backward pass read, and now computes itself, is dead in the forward pass.
+        forward, commit, backward = without_dead_calls([forward, commit, backward])
+    backward = hoist(backward)
+    memory = Memory([forward, commit, backward], options.share_memory)
+    if options.debug:
+        for plan in memory.plans.values():
+            planning.check(plan.lifetimes, plan.offsets)
+    given = graph._outputs("output", *(() if request.update else ("gradient",)))
+    return Program(
+        calls={
+            name: [call for call in calls if call not in memory.idle]
+            for name, calls in zip(PASSES, (forward, commit, backward), strict=True)
+        },
+        places=memory.places,
+        plans=memory.plans,
+        libraries=list(dict.fromkeys(provider.arrays for provider in options.providers)),
+        results={port: (shape_of(value), dtype_of(value)) for port, value in given.items()},
+        state={
+            port: (shape_of(value), dtype_of(value))
+            for port, (value, _) in graph._inputs.items()
+            if port.role == "state"
+        },
+        origins=lowering.origins,
+        recomputed=list(dict.fromkeys(call.origin for call in repeated)),
+        pipeline=pipeline,
+    )
+
+
+def _add_gradients(graph: Graph, request: Request) -> None:
+    outputs = {port.name: value for port, value in graph._outputs("output").items()}
+    seeds = []
+    if request.loss is not None:
+        loss = outputs[LOSS]
+        seeds.append((loss, graph.constant(np.ones(shape_of(loss), dtype_of(loss)))))
+    for name in request.seeds:
+        kind = shape_of(outputs[name]), dtype_of(outputs[name])
+        seeds.append((outputs[name], graph._input(Port("seed", name), *kind, request.results_on)))
+    sources = {
+        port.name: x for port, (x, _) in graph._inputs.items() if port.role in ("feed", "weight")
+    }
+    wanted = {name: sources[name] for name in request.wanted if name in sources}
+    gradients = differentiate(graph, seeds, wanted.values())
+    for name, value in wanted.items():
+        if value in gradients:
+            graph._output(Port("gradient", name), gradients[value], request.results_on)
+    graph._prune()
+
+
+def _lower(
+    graph: Graph, request: Request, providers: Sequence[Provider]
+) -> tuple[Lowering, list[list[Call]]]:
+    def results(role: str) -> list[tuple[Port, Device, ir.Value]]:
+        pairs = zip(graph._results, graph.onnx.outputs, strict=True)
+        return [(port, device, value) for (port, device), value in pairs if port.role == role]
+
+    ahead = ancestors(graph._outputs("output", "weight").values())
+    forward = [node for node in graph.onnx if node in ahead]
+    backward = [node for node in graph.onnx if node not in ahead]
+    if request.update is not None:
+        request.update(graph, {port.name: value for port, _, value in results("gradient")})
+    updates = list(graph.onnx)[len(forward) + len(backward) :]
+    claims = place(graph, [forward, backward, updates], providers)
+
+    lowering, passes = Lowering(graph, providers), []
+    for claim in claims[0]:
+        lowering.lower(claim)
+    lowering.deliver(results("output"))
+    passes.append(lowering.take_calls())
+    lowering.deliver(results("weight"))
+    passes.append(lowering.take_calls())
+    for claim in claims[1]:
+        lowering.lower(claim)
+    for claim in claims[2]:
+        lowering.lower(claim, early=True)
+    for result in results("gradient") if request.update is None else ():
+        lowering.deliver([result], early=True)
+    return lowering, [*passes, lowering.take_calls()]

@@ -1,0 +1,48 @@
+"""The interface of execution providers, built-in and outside alike."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from allocator._device import Device
+from allocator.training._arrays import NUMPY, Arrays
+from allocator.training._graph.graph import Graph
+from allocator.training._operator import Kernel, Operator
+from allocator.training._tape import Tape
+from allocator.training._tensor import CPU, Tensor
+
+
+class Subgraph(NamedTuple):
+    """Nodes that run as one. No path may leave them and come back."""
+
+    nodes: Sequence[ir.Node]
+    #: Gets a tensor for each value that the nodes read from outside, and the values that are read
+    #: outside; returns a tensor for each of those.
+    kernel: Callable[[Tape, Mapping[ir.Value, Tensor], Sequence[ir.Value]], Sequence[Tensor]]
+
+
+class Provider:
+    """Runs the nodes that it claims. Each node goes to the first provider in the list that does."""
+
+    name: str = "unnamed"
+    #: Where the tensors that its kernels see are. The executor copies across borders.
+    device: Device = CPU
+    #: What the named functions on its tapes mean.
+    arrays: Arrays = NUMPY
+
+    def kernel(self, node: ir.Node, operator: Operator) -> Kernel | None:
+        """Claims a node by returning its kernel, which may be `operator.kernel`."""
+        return None
+
+    def subgraphs(self, graph: Graph, nodes: Sequence[ir.Node]) -> Iterable[Subgraph]:
+        """Claims groups among `nodes`: those of one pass that are still unclaimed, in order."""
+        return ()
+
+    def settings(self) -> Hashable:
+        """Whatever its kernels depend on that can change. Another value gets another plan."""
+        return None
+
+    def describe(self) -> str:
+        """One line for `explain()`."""
+        return self.name

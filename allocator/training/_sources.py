@@ -1,0 +1,175 @@
+"""Where a trainer's graphs and weights come from. Here: an ONNX model."""
+
+import abc
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from allocator._files import AnyPath
+from allocator.training._feeds import read_feeds
+from allocator.training._graph.model import Model
+from allocator.training._graph.values import name_of
+from allocator.training._operator import Operator
+from allocator.training._state import Tensors
+from allocator.training._storage import ModelSource, has_external_data, read_model, write_model
+from allocator.training._tensor import Array, DType, Port
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which parameters are trained, by name or by a pattern such as `encoder.*`."""
+
+    trainable: tuple[str, ...] | None
+    frozen: tuple[str, ...]
+
+    @classmethod
+    def of(cls, trainable: Iterable[str] | None, frozen: Iterable[str]) -> "Selection":
+        def listed(patterns: Iterable[str]) -> tuple[str, ...]:
+            return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+
+        return cls(None if trainable is None else listed(trainable), listed(frozen))
+
+    def names(self, name: str) -> bool:
+        return name in (self.trainable or ()) or name in self.frozen
+
+    def holds(self, name: str) -> bool:
+        is_chosen = self.trainable is None or _matches(name, self.trainable)
+        return is_chosen and not _matches(name, self.frozen)
+
+    def check(self, names: Iterable[str]) -> None:
+        names = list(names)
+        for pattern in (*(self.trainable or ()), *self.frozen):
+            if not any(_matches(name, [pattern]) for name in names):
+                some = ", ".join(map(repr, names[:4])) + (", ..." if len(names) > 4 else "")
+                raise ValueError(f"{pattern!r} matches no parameter; they are {some or 'none'}")
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == each or fnmatch.fnmatchcase(name, each) for each in patterns)
+
+
+class Source(abc.ABC):
+    parameters: tuple[str, ...]
+    #: The weights that no gradient changes.
+    buffers: tuple[str, ...]
+    weight_bytes: int
+
+    @abc.abstractmethod
+    def read(
+        self, feeds: Mapping[str, Any], extra: Mapping[str, DType], training: bool
+    ) -> tuple[Model, dict[str, Array]]:
+        """The model for these feeds, and the feeds as it takes them."""
+
+    @abc.abstractmethod
+    def trained(self) -> tuple[str, ...]:
+        """The parameters that a step changes."""
+
+    @abc.abstractmethod
+    def weights(self, writing: bool = False) -> Tensors:
+        """In memory, from the first time that they are asked for."""
+
+    @abc.abstractmethod
+    def save(self, path: AnyPath, external_data: bool | None) -> None: ...
+
+
+class OnnxSource(Source):
+    def __init__(
+        self,
+        given: ModelSource,
+        external_data_dir: AnyPath | None,
+        operators: Mapping[str, Operator],
+        selection: Selection,
+        force_training: bool,
+        weights: Tensors,
+    ) -> None:
+        source = read_model(given, external_data_dir)
+        self.model = model = Model(
+            source, operators, is_weight=selection.names, force_training=force_training
+        )
+        self.parameters = tuple(name for name in model.weights if name not in model.statistics)
+        self.buffers = tuple(name for name in model.weights if name in model.statistics)
+        self.weight_bytes = sum(_contents(value).nbytes for value in model.weights.values())
+        self._weights, self._unread = weights, list(model.weights)[::-1]
+        other_floats = [
+            name
+            for name, value in source.graph.initializers.items()
+            if _contents(value).dtype in (ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+            and _contents(value).size > 1
+        ]
+        selection.check([*self.parameters, *other_floats])
+        self._untrainable = [name for name in other_floats if selection.holds(name)]
+        self._trained = tuple(filter(selection.holds, self.parameters))
+
+    def read(
+        self, feeds: Mapping[str, Any], extra: Mapping[str, DType], training: bool
+    ) -> tuple[Model, dict[str, Array]]:
+        return self.model, read_feeds(self.model.feeds, feeds, extra)
+
+    def trained(self) -> tuple[str, ...]:
+        if self._untrainable:
+            value = self.model.source.graph.initializers[self._untrainable[0]]
+            raise ValueError(
+                f"training is in float32, but {value.name!r} is {_contents(value).dtype.numpy()}: "
+                "convert the model, or freeze such weights"
+            )
+        return self._trained
+
+    def weights(self, writing: bool = False) -> Tensors:
+        if self._unread:
+            for name, value in self.model.source.graph.initializers.items():
+                if name not in self.model.weights:  # so that the files are never needed again
+                    value.const_value = ir.Tensor(self.model.constant(value), name=name)
+        while self._unread:
+            value, port = self.model.weights[self._unread[-1]], Port("weight", self._unread[-1])
+            contents = _contents(value)
+            self._weights.add(port, contents.shape.numpy(), contents.dtype.numpy(), contents)
+            value.const_value = self._weights.lazily(port, port.name)
+            self._unread.pop()
+        return self._weights
+
+    def save(self, path: AnyPath, external_data: bool | None) -> None:
+        self.weights()
+        if external_data is None and has_external_data(self.model.source):
+            external_data = True
+        write_model(for_inference(self.model.source), path, external_data)
+
+
+def _contents(value: ir.Value) -> ir.TensorProtocol:
+    assert value.const_value is not None
+    return value.const_value
+
+
+def for_inference(source: ir.Model) -> ir.Model:
+    """A copy that does what `evaluate` does, and shares the weights."""
+    model = source.clone()
+    for node in list(model.graph):
+        if (rewrite := _REWRITES.get(name_of(node))) is not None:
+            rewrite(node)
+    if not any(node.domain == "allocator" for node in model.graph):
+        model.opset_imports.pop("allocator", None)
+    return model
+
+
+def _without_dropout(node: ir.Node) -> None:
+    if len(node.inputs) > 2 and (mode := node.inputs[2]) and not mode.is_graph_input():
+        node.resize_inputs(2)
+
+
+def _with_stored_statistics(node: ir.Node) -> None:
+    if not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+        node.attributes.pop("training_mode", None)
+        node.resize_outputs(1)
+
+
+def _as_identity(node: ir.Node) -> None:
+    node.domain, node.op_type = "", "Identity"
+
+
+_REWRITES: dict[str, Callable[[ir.Node], None]] = {
+    "Dropout": _without_dropout,
+    "BatchNormalization": _with_stored_statistics,
+    "allocator.StopGradient": _as_identity,
+}

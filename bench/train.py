@@ -1,0 +1,114 @@
+"""Step time and memory of the executor against eager PyTorch with fused AdamW.
+
+Each contender is a live process that takes turns with an eager one, in shuffled order. A ratio is
+the median of the paired ratios, so a drifting machine cancels out. Transient memory is counted in
+a run of its own, with every tensor on our arena: the peak, less weights, optimizer state and inputs.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+MODELS = ("mlp", "resnet18", "distilbert", "gpt2")
+CONTENDERS = ("trainer:dnnl+cpu", "trainer:cpu", "planned:dnnl+cpu", "arena", "compile")
+WARM_UP = 2
+#: The MLP's steps are so short that it takes this many times as many.
+SHORT_STEPS = 100
+
+
+@contextlib.contextmanager
+def serving(contender, model, threads, *options):
+    """Gives a function that takes one step, and returns its report."""
+    pools = {f"{pool}_NUM_THREADS": str(threads) for pool in ("OMP", "OPENBLAS", "MKL")}
+    server = Path(__file__).with_name("train_steps.py")
+    command = [sys.executable, server, contender, model, str(threads), *options]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | pools, **pipes) as child:
+
+        def step():
+            print(file=child.stdin, flush=True)
+            if not (reply := child.stdout.readline()):
+                sys.exit(f"{contender} ended with status {child.wait()}")
+            return json.loads(reply)
+
+        yield step
+
+
+def turn(step, count):
+    """Short steps come in runs, since a pool's idle threads spin for a while after their turn."""
+    reports = [step() for _ in range(count)]
+    return reports[-1] | {"seconds": statistics.median(each["seconds"] for each in reports)}
+
+
+def race(eager, contender, rounds, count):
+    first = contender()
+    eager()
+    pairs = []
+    for _ in range(WARM_UP - 1 + rounds):
+        reports = {step: turn(step, count) for step in random.sample([eager, contender], 2)}
+        pairs.append((reports[eager], reports[contender]))
+    pairs = pairs[WARM_UP - 1 :]
+    theirs, ours = pairs[-1]
+    return {
+        "ratio": statistics.median(b["seconds"] / a["seconds"] for a, b in pairs),
+        "ms": 1e3 * statistics.median(b["seconds"] for _, b in pairs),
+        "eager_ms": 1e3 * statistics.median(a["seconds"] for a, _ in pairs),
+        "first_step_s": first["seconds"],
+        "rss": ours["rss_mib"] / theirs["rss_mib"],
+    }
+
+
+def time_steps(arguments, model, threads):
+    options = ["ragged"] if arguments.ragged else []
+    for name in arguments.contenders:
+        with (
+            serving("eager", model, threads, *options) as eager,
+            serving(name, model, threads, *options) as contender,
+        ):
+            found = race(eager, contender, arguments.rounds, SHORT_STEPS if model == "mlp" else 1)
+        print(
+            f"{model:11}{threads} thread(s)  {name:18}{found['ratio']:.2f}x the time "
+            f"({found['ms']:.1f} ms against {found['eager_ms']:.1f}), {found['rss']:.2f}x the RSS, "
+            f"first step {found['first_step_s']:.1f} s",
+            flush=True,
+        )
+
+
+def count_memory(contenders, model):
+    reports = {}
+    for name in ["eager", *(each for each in contenders if ":" in each)]:
+        with serving(name, model, 1, "count") as step:
+            reports[name] = report = [step() for _ in range(WARM_UP + 1)][-1]
+        ratio = report["transient_mib"] / reports["eager"]["transient_mib"]
+        slab = report.get("slab_over_bound")
+        print(
+            f"{model:11}transient    {name:18}{ratio:.2f}x ({report['transient_mib']:.1f} MiB)"
+            + (f", slab {slab:.4f}x its lower bound" if slab else ""),
+            flush=True,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
+    parser.add_argument("--contenders", nargs="+", default=CONTENDERS)
+    parser.add_argument("--threads", nargs="*", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--ragged", action="store_true", help="a new length in every step")
+    parser.add_argument("--no-memory", action="store_true", help="only time the steps")
+    arguments = parser.parse_args()
+    for model in arguments.models:
+        for threads in arguments.threads:
+            time_steps(arguments, model, threads)
+        if not arguments.no_memory:
+            count_memory(arguments.contenders, model)
+
+
+if __name__ == "__main__":
+    main()
