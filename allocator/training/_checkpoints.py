@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from allocator._files import AnyPath
+from allocator.training._graph.values import kind_of
 from allocator.training._optimizers import Optimizer
 from allocator.training._state import Tensors
 from allocator.training._storage import read_checkpoint, write_checkpoint
@@ -60,7 +61,7 @@ class Run:
             # All memory is taken first, so that running out of it changes nothing.
             for port, tensor in kept.items():
                 if port not in self.state:
-                    self.state.add(port, tensor.shape.numpy(), tensor.dtype.numpy(), None)
+                    self.state.add(port, *kind_of(tensor), None)
             for port in list(self.state.kinds):
                 if port in kept:
                     self.state.write(port, kept[port])
@@ -74,7 +75,7 @@ class Run:
         return dict(saved["metadata"])
 
     def _misfit(self, saved: Mapping[str, Any], tensors: Mapping[str, ir.TensorProtocol]) -> str:
-        kinds = {key: (x.shape.numpy(), x.dtype.numpy()) for key, x in tensors.items()}
+        kinds = {key: kind_of(x) for key, x in tensors.items()}
         ours = {_key(port): kind for port, kind in self.weights.kinds.items()}
         for key in sorted({*ours, *kinds}):
             role, _, name = key.partition("/")

@@ -1,6 +1,7 @@
 """What a step will do and take, as `explain()` tells it."""
 
 import collections
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from allocator._device import Device
 from allocator._sizes import format_size
 from allocator.training._program.program import Program
 from allocator.training._providers.provider import Provider
+
+_WIDTH = 100
 
 
 class Placement(NamedTuple):
@@ -60,13 +63,13 @@ class Explanation:
     def _lines(self) -> Iterator[str]:
         yield f"providers: {', '.join(self.providers)}"
         for provider in dict.fromkeys(op.provider for op in self.ops):
-            yield f"  {provider} runs {_counted([op for op in self.ops if op.provider == provider])}"
+            yield _counted(f"  {provider} runs", [op for op in self.ops if op.provider == provider])
         if self.transformers:
-            yield "transformers: " + ", ".join(f"{n} x{c}" for n, c in self.transformers.items())
+            yield "transformers: " + ", ".join(f"{n}*{c}" for n, c in self.transformers.items())
         if self.capped:
             yield f"  stopped while still changing the graph: {', '.join(self.capped)}"
         if self.recomputed:
-            yield f"recomputed: {_counted(self.recomputed)}"
+            yield _counted("recomputed:", self.recomputed)
         routes = collections.defaultdict(list)
         for copy in self.copies:
             routes[copy.source, copy.destination].append(copy.nbytes)
@@ -75,15 +78,17 @@ class Explanation:
             yield f"copies {route}: {len(sizes)}, {format_size(sum(sizes))}"
         yield f"memory: {format_size(self.total_bytes)}"
         for device, plan in self.plans.items():
-            yield f"  slab on {device}: {format_size(plan.size)} (lower bound {format_size(plan.lower_bound)})"
+            bound = format_size(plan.lower_bound)
+            yield f"  slab on {device}: {format_size(plan.size)} (lower bound {bound})"
         yield f"  weights: {format_size(self.weight_bytes)}"
         yield f"  optimizer state: {format_size(self.state_bytes)}"
         yield f"  constants: {format_size(self.constant_bytes)}"
 
 
-def _counted(ops: Sequence[Placement]) -> str:
-    counts = collections.Counter(op.operator for op in ops)
-    return ", ".join(f"{name} x{count}" for name, count in counts.most_common())
+def _counted(title: str, ops: Sequence[Placement]) -> str:
+    counts = collections.Counter(op.operator.removeprefix("allocator.") for op in ops)
+    listed = ", ".join(f"{name}*{count}" for name, count in counts.most_common())
+    return textwrap.fill(f"{title} {listed}", _WIDTH, subsequent_indent="    ")
 
 
 def explain(

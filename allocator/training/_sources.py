@@ -11,7 +11,7 @@ import onnx_ir as ir
 from allocator._files import AnyPath
 from allocator.training._feeds import read_feeds
 from allocator.training._graph.model import Model
-from allocator.training._graph.values import name_of
+from allocator.training._graph.values import kind_of, name_of
 from allocator.training._operator import Operator
 from allocator.training._state import Tensors
 from allocator.training._storage import ModelSource, has_external_data, read_model, write_model
@@ -125,7 +125,7 @@ class OnnxSource(Source):
         while self._unread:
             value, port = self.model.weights[self._unread[-1]], Port("weight", self._unread[-1])
             contents = _contents(value)
-            self._weights.add(port, contents.shape.numpy(), contents.dtype.numpy(), contents)
+            self._weights.add(port, *kind_of(contents), contents)
             value.const_value = self._weights.lazily(port, port.name)
             self._unread.pop()
         return self._weights

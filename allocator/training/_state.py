@@ -14,6 +14,7 @@ from allocator._copy import copy
 from allocator._device import Device, device_for
 from allocator._memory_type import MemoryType
 from allocator.training._graph.graph import RANDOM_KEY
+from allocator.training._graph.values import kind_of
 from allocator.training._optimizers import COEFFICIENT_COUNT, COEFFICIENTS
 from allocator.training._program.transfers import is_on_host
 from allocator.training._storage import read_into
@@ -77,7 +78,7 @@ def _view(buffer: Buffer, shape: Shape, dtype: DType) -> Array:
 
 
 def _fill(buffer: Buffer, contents: ir.TensorProtocol) -> None:
-    kind = contents.shape.numpy(), contents.dtype.numpy()
+    kind = kind_of(contents)
     if is_on_host(buffer.device):
         read_into(contents, _view(buffer, *kind))
     else:

@@ -229,9 +229,9 @@ class Trainer:
         wanted, update = self._source.trained() if training else (), None
         if training and not wanted:
             raise ValueError("the model has no float32 parameter that is not frozen")
-        if training and (sizes := {n: x.size for n, x in arrays.items() if x.ndim}):
-            if not any(sizes.values()):
-                raise ValueError(f"input {next(iter(sizes))!r} is an empty batch")
+        sizes = {name: x.size for name, x in arrays.items() if x.ndim}
+        if training and sizes and not any(sizes.values()):
+            raise ValueError(f"input {next(iter(sizes))!r} is an empty batch")
         if mode == "step":
             applied = self._optimizer._operator if is_update else None
             how = self._optimizer._slots(), self._clip_norm, self._accumulate, self._device

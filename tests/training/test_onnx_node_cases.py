@@ -15,8 +15,13 @@ TYPES = {onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.BOOL}
 TYPES |= {onnx.TensorProto.INT32, onnx.TensorProto.INT64}
 #: Their expected masks come from NumPy's generator, which the standard does not ask for.
 RANDOM = {f"test_training_dropout{end}" for end in ("", "_default", "_default_mask", "_mask")}
-#: A feed is a tensor, and these feed a sequence and an optional.
-REFUSED = {"test_identity_sequence", "test_identity_opt"}
+REFUSED = {
+    # A feed is a tensor, and these feed a sequence and an optional.
+    "test_identity_sequence",
+    "test_identity_opt",
+    # ONNX Runtime and ONNX's reference give different results.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+}
 
 
 @functools.cache

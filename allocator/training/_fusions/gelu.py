@@ -32,9 +32,10 @@ class GeluFusion(Rule):
             ("Tanh", "tanh"): {(x,): TANH_SCALE, (x, x, x): TANH_SCALE * TANH_CUBIC},
         }
         for (function, approximate), expected in forms.items():
-            if (inner := graph.made_by(curve, function)) and x.shape == node.outputs[0].shape:
-                if _is_close(_of(graph, graph.inputs_of(inner)[0], _DEPTH), expected):
-                    return graph.add("Gelu", x, approximate=approximate)
+            inner = graph.made_by(curve, function)
+            if inner and _is_close(_of(graph, graph.inputs_of(inner)[0], _DEPTH), expected):
+                y = graph.add("Gelu", x, approximate=approximate)
+                return graph.reshape(y, graph.shape_of(node.outputs[0]))
         return None
 
 

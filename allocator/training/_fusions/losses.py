@@ -25,7 +25,7 @@ class LogSoftmaxFusion(Rule):
 
     def action(self, graph: Graph, node: Node) -> Value | None:
         softmax = graph.made_by(node.inputs[0], "Softmax")
-        return softmax and graph.add("LogSoftmax", softmax.inputs[0])
+        return graph.add("LogSoftmax", softmax.inputs[0]) if softmax else None
 
 
 class CrossEntropyFusion(Rule):

@@ -65,7 +65,7 @@ def evaluate(
     """The outputs, where every input is a constant."""
     assert operator.kernel is not None
     tape = Tape()
-    arguments = arguments_for(operator, inputs, lambda x: tape.constant(constant_of(x)))  # type: ignore[arg-type]
+    arguments = arguments_for(operator, inputs, lambda x: tape.constant(np.asarray(constant_of(x))))
     outputs = record(operator.kernel, tape, arguments, attributes)
     memory: dict[Storage, Array] = {}
 

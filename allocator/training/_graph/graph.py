@@ -126,7 +126,7 @@ class Graph:
 
     def made_by(self, value: ir.Value | None, operator: str) -> ir.Node | None:
         """The node that gives `value`, if it is of that operator."""
-        node = value and value.producer()
+        node = None if value is None else value.producer()
         return node if node is not None and values.name_of(node) == operator else None
 
     def is_used_once(self, value: ir.Value | None) -> bool:
@@ -208,15 +208,16 @@ class Graph:
         self, operator: Operator, inputs: Sequence[ir.Value | None], attributes: Mapping[str, Any]
     ) -> list[tuple[Shape, DType]]:
         # Layers repeat. Equal small constants are one value, so a static input is its own key.
+        described = repr(attributes)
         key = (
             operator.name,
             *(
                 x if x is None or position in operator.static_inputs else (shape_of(x), x.dtype)
                 for position, x in enumerate(inputs)
             ),
-            repr(attributes),
+            described,
         )
-        if key not in self._inferred or "..." in key[-1]:  # type: ignore[operator]
+        if key not in self._inferred or "..." in described:  # a long array's repr is cut short
             outputs = evaluation.infer(operator, inputs, attributes)
             self._inferred[key] = [(x.shape, x.dtype) for x in outputs]
         return self._inferred[key]

@@ -124,8 +124,8 @@ def _untie(graph: ir.Graph, value: ir.Value) -> None:
     if node is None or node.op_type != "Identity" or value.is_graph_output():
         return
     if (contents := inputs_of(node)[0].const_value) is not None:
-        copy = ir.Value(name=value.name, shape=contents.shape, type=ir.TensorType(contents.dtype))  # type: ignore[arg-type]
-        copy.const_value = ir.Tensor(contents.numpy(), name=value.name)
+        tensor = ir.Tensor(contents.numpy(), name=value.name)
+        copy = ir.val(value.name, tensor.dtype, tensor.shape, const_value=tensor)
         value.replace_all_uses_with(copy)
         graph.remove(node, safe=True)
         graph.register_initializer(copy)

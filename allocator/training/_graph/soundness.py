@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from allocator.training._graph.graph import Graph
-from allocator.training._graph.values import attributes_of, inputs_of, name_of
+from allocator.training._graph.values import attributes_of, inputs_of, kind_of, name_of
 
 
 class Snapshot:
@@ -50,7 +50,10 @@ class Snapshot:
         if (node := value.producer()) is not None and node.graph is self._graph.onnx:
             return value
         if value.const_value is not None:
-            value.shape, value.dtype = ir.Shape(value.const_value.shape), value.const_value.dtype
+            value.shape, value.dtype = (
+                ir.Shape(kind_of(value.const_value)[0]),
+                value.const_value.dtype,
+            )
         elif not value.is_graph_input():
             raise ValueError(f"{value.name!r} is read, but nothing gives it")
         return value

@@ -10,7 +10,7 @@ from allocator.training._graph.graph import Graph
 from allocator.training._graph.model import Model
 from allocator.training._graph.request import LOSS, Request
 from allocator.training._graph.steps import Step
-from allocator.training._graph.values import dtype_of, shape_of
+from allocator.training._graph.values import dtype_of, kind_of, shape_of
 from allocator.training._tensor import Port
 
 #: Parts an output that is a sequence from the number of its element.
@@ -35,7 +35,7 @@ class _Specialiser:
         self.sequences: dict[ir.Value, Sequence[ir.Value]] = {}
         for name, weight in model.weights.items():
             assert weight.const_value is not None
-            kind = weight.const_value.shape.numpy(), weight.const_value.dtype.numpy()
+            kind = kind_of(weight.const_value)
             self.values[weight] = self.graph._input(Port("weight", name), *kind, request.weights_on)
 
     def finish(self) -> Graph:

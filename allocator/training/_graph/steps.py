@@ -57,7 +57,8 @@ def read_steps(model: ir.Model, operators: Mapping[str, Operator]) -> list[Step]
 def _upgrade(step: Step, opset: int) -> None:
     operator, attributes = step.operator, step.attributes
     for name in list(attributes):  # many an attribute became an input
-        if (position := operator._position_of(name)) in operator.static_inputs:
+        position = operator._position_of(name)
+        if position is not None and position in operator.static_inputs:
             step.set_input(position, attributes.pop(name))
     if operator.name in ("Softmax", "LogSoftmax") and opset < _SOFTMAX_OVER_ONE_AXIS:
         attributes.update(axis=attributes.get("axis", 1), flatten=1)

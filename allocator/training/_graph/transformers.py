@@ -1,4 +1,4 @@
-"""The interface of graph transformers, built-in and outside alike, and the order that they run in."""
+"""The interface of graph transformers, built-in and outside alike, and their order."""
 
 import abc
 import collections

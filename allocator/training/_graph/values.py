@@ -19,6 +19,10 @@ def dtype_of(value: ir.Value) -> DType:
     return value.dtype.numpy()
 
 
+def kind_of(tensor: ir.TensorProtocol) -> tuple[Shape, DType]:
+    return tuple(tensor.shape.numpy()), tensor.dtype.numpy()
+
+
 def constant_of(value: ir.Value | None) -> Array | None:
     """None for what is computed, fed or a weight."""
     return None if value is None or value.const_value is None else value.const_value.numpy()

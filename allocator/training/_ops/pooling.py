@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from onnx_ir import Value
 
+from allocator.training._errors import UnsupportedOperatorError
 from allocator.training._graph.graph import Graph
 from allocator.training._operator import Operator
 from allocator.training._ops.reductions import limits_of
@@ -85,6 +86,12 @@ def _divisors(window: Window, count_include_pad: int, like: Tensor) -> Array:
 
 def average_pool(tape: Tape, x: Tensor, *, count_include_pad: int = 0, **attributes: Any) -> Tensor:
     window = Window.over(x.shape, **attributes)
+    if count_include_pad and any(window.overhang) and max(window.dilations) > 1:
+        # Without dilations PyTorch settles it: the overhang does not count.
+        raise UnsupportedOperatorError(
+            "runtimes disagree on what count_include_pad counts where ceil_mode lets a dilated "
+            "window reach past the padding"
+        )
     total = _combine(tape, "add", window.taps(window.pad(tape, x, 0)))
     return tape.map("divide", total, tape.constant(_divisors(window, count_include_pad, x)))
 

@@ -31,9 +31,9 @@ def slice_of(
     return x
 
 
-def slice_add(tape: Tape, base: Tensor, addend: Tensor, *place: Array | None) -> Tensor:
+def slice_add(tape: Tape, base: Tensor, addend: Tensor, *place: Any) -> Tensor:
     total = tape.copy(base, tape.empty_like(base))
-    part = slice_of(tape, total, *place)  # type: ignore[arg-type]
+    part = slice_of(tape, total, *place)
     tape.map("add", part, addend, out=part)
     return total
 

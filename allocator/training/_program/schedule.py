@@ -8,10 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from allocator.training._tape import Call
 from allocator.training._tensor import Storage
 
-#: A tensor is computed again only if that writes at most this many times its size,
-_MOST_WORK = 3
+#: A tensor is computed again only if the nodes that this repeats give at most twice its size,
+_MOST_WORK = 2.25
 #: and if what must be kept for it instead is at most this share of it.
 _MOST_KEPT = 0.25
+_MOST_STORAGES = 64
 
 
 def without_dead_calls(passes: Sequence[Sequence[Call]]) -> list[list[Call]]:
@@ -82,7 +83,7 @@ class Recomputation:
     def _work(
         self, storage: Storage, size: int, instead: set[Storage], seen: set[Storage]
     ) -> float:
-        """The bytes that computing it again writes. Adds what must then be kept to `instead`."""
+        """The bytes that the repeated nodes give. Adds what must then be kept to `instead`."""
         if storage not in self._writers or storage in self._kept or storage in seen:
             return 0
         calls = self._writers[storage]
@@ -90,11 +91,12 @@ class Recomputation:
         if seen and (not is_cheap or storage.nbytes <= size * _MOST_KEPT / 4):
             instead.add(storage)
             return 0
+        is_new_node = all(self._writers[s][0].origin is not calls[0].origin for s in seen)
         seen.add(storage)
-        if not is_cheap or len(seen) > 32:
+        if not is_cheap or len(seen) > _MOST_STORAGES:
             return math.inf
         reads = dict.fromkeys(s for call in calls for s in call.reads)
-        return storage.nbytes + sum(self._work(s, size, instead, seen) for s in reads)
+        return is_new_node * storage.nbytes + sum(self._work(s, size, instead, seen) for s in reads)
 
     def _restore(self, storages: Iterable[Storage]) -> None:
         for storage in storages:

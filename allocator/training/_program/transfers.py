@@ -1,4 +1,4 @@
-"""Copies between devices, through the core's C ABI. All of a step's work is on the default stream."""
+"""Copies between devices, through the core's C ABI. A step runs on the default stream."""
 
 import ctypes
 import functools
