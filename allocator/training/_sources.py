@@ -102,6 +102,7 @@ class OnnxSource(Source):
         selection.check([*self.parameters, *other_floats])
         self._untrainable = [name for name in other_floats if selection.holds(name)]
         self._trained = tuple(filter(selection.holds, self.parameters))
+        model.frozen = {*model.weights} - {*self._trained, *model.tracked}
 
     def read(
         self, feeds: Mapping[str, Any], extra: Mapping[str, DType], training: bool

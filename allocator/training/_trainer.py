@@ -137,6 +137,7 @@ class Trainer:
                 checked[port] = converted(name, to_array(name, given), dtype)
                 if checked[port].shape != shape:
                     raise ValueError(f"{name!r} has shape {shape}, not {checked[port].shape}")
+            self._programs.weights_changed()
             for port, array in checked.items():
                 weights.write(port, ir.Tensor(array))
 
@@ -203,6 +204,7 @@ class Trainer:
     def load_checkpoint(self, path: AnyPath) -> dict[str, Any]:
         """Also restores the optimizer's settings and the seed. Returns the metadata."""
         with self._lock, uninterrupted():
+            self._programs.weights_changed()
             return self._as_run().load(path)
 
     def _as_run(self) -> Run:

@@ -1,6 +1,6 @@
 """The graph for one set of input shapes, as expansions, gradient rules and transformers edit it."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -45,6 +45,10 @@ class Graph:
         self.cursor: ir.Node | None = None
         #: New nodes get this name.
         self.origin = ""
+        #: The weights that training never changes, each with a function that reads it.
+        self.frozen: dict[ir.Value, Callable[[], Array]] = {}
+        #: The inputs whose gradients are wanted.
+        self._wanted: dict[str, ir.Value] = {}
         #: Whether nodes on constants are computed at once, and not added.
         self._folding = False
         self._inputs: dict[Port, tuple[ir.Value, Device]] = {}
@@ -123,6 +127,15 @@ class Graph:
         """The outputs of a node whose inputs are all constants."""
         operator = self.operators[values.name_of(node)]
         return evaluation.evaluate(operator, node.inputs, values.attributes_of(node))
+
+    def varying(self) -> set[ir.Value]:
+        """What depends on an input that is being trained, or on a gradient that is given."""
+        found = {x for port, (x, _) in self._inputs.items() if port.role == "seed"}
+        found.update(self._wanted.values())
+        for node in self.onnx:
+            if not found.isdisjoint(node.inputs):
+                found.update(node.outputs)
+        return found
 
     def made_by(self, value: ir.Value | None, operator: str) -> ir.Node | None:
         """The node that gives `value`, if it is of that operator."""

@@ -69,7 +69,17 @@ class Model:
             training: [self._in_mode(step, training, force_training) for step in steps]
             for training in (False, True)
         }
-        self.constant = functools.cache(_read)
+        #: Those of them that it updates.
+        self.tracked = self.statistics & {
+            value.name
+            for step in self._steps[True]
+            if step.attributes.get("training_mode")
+            for value in step.inputs[3:]
+            if value is not None
+        }
+        self.constant = functools.cache(contents_of)
+        #: The weights that its owner never trains, and changes only together with its plans.
+        self.frozen: Collection[str] = ()
 
     def steps(self, training: bool) -> list[Step]:
         return self._steps[training]
@@ -169,6 +179,6 @@ def _is_shape_like(value: ir.Value, static: Collection[ir.Value]) -> bool:
     return value in static
 
 
-def _read(value: ir.Value) -> Array:
+def contents_of(value: ir.Value) -> Array:
     assert value.const_value is not None
     return np.asarray(value.const_value.numpy())

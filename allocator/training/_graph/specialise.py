@@ -1,5 +1,6 @@
 """From a model and the shapes of its feeds to the forward graph."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,7 +8,7 @@ import onnx_ir as ir
 
 from allocator.training._errors import UnsupportedOperatorError
 from allocator.training._graph.graph import Graph
-from allocator.training._graph.model import Model
+from allocator.training._graph.model import Model, contents_of
 from allocator.training._graph.request import LOSS, Request
 from allocator.training._graph.steps import Step
 from allocator.training._graph.values import dtype_of, kind_of, shape_of
@@ -37,6 +38,11 @@ class _Specialiser:
             assert weight.const_value is not None
             kind = kind_of(weight.const_value)
             self.values[weight] = self.graph._input(Port("weight", name), *kind, request.weights_on)
+            if name in model.frozen:
+                self.graph.frozen[self.values[weight]] = functools.partial(contents_of, weight)
+        for port, (value, _) in self.graph._inputs.items():
+            if port.name in request.wanted:
+                self.graph._wanted[port.name] = value
 
     def finish(self) -> Graph:
         model, request, graph = self.model, self.request, self.graph

@@ -20,6 +20,10 @@ class Programs:
     def __len__(self) -> int:
         return len(self._programs)
 
+    def weights_changed(self) -> None:
+        if any(provider.bakes_weights for provider in self.options.providers):
+            self._programs.clear()
+
     def get(self, model: Model, request: Request) -> Program:
         key = model, request, *(provider.settings() for provider in self.options.providers)
         if (program := self._programs.get(key)) is not None:

@@ -111,12 +111,8 @@ def _add_gradients(graph: Graph, request: Request) -> None:
     for name in request.seeds:
         kind = shape_of(outputs[name]), dtype_of(outputs[name])
         seeds.append((outputs[name], graph._input(Port("seed", name), *kind, request.results_on)))
-    sources = {
-        port.name: x for port, (x, _) in graph._inputs.items() if port.role in ("feed", "weight")
-    }
-    wanted = {name: sources[name] for name in request.wanted if name in sources}
-    gradients = differentiate(graph, seeds, wanted.values())
-    for name, value in wanted.items():
+    gradients = differentiate(graph, seeds, graph._wanted.values())
+    for name, value in graph._wanted.items():
         if value in gradients:
             graph._output(Port("gradient", name), gradients[value], request.results_on)
     graph._prune()

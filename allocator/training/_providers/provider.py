@@ -30,6 +30,8 @@ class Provider:
     device: Device = CPU
     #: What the named functions on its tapes mean.
     arrays: Arrays = NUMPY
+    #: It keeps copies of `Graph.frozen`, so plans are made again when a caller changes weights.
+    bakes_weights: bool = False
 
     def kernel(self, node: ir.Node, operator: Operator) -> Kernel | None:
         """Claims a node by returning its kernel, which may be `operator.kernel`."""
