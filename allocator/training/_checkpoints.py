@@ -77,7 +77,7 @@ class Run:
     def _misfit(self, saved: Mapping[str, Any], tensors: Mapping[str, ir.TensorProtocol]) -> str:
         kinds = {key: kind_of(x) for key, x in tensors.items()}
         ours = {_key(port): kind for port, kind in self.weights.kinds.items()}
-        for key in sorted({*ours, *kinds}):
+        for key in [*ours, *kinds]:
             role, _, name = key.partition("/")
             expected = ours.get(key if role == "weight" else f"weight/{name.partition('/')[2]}")
             if expected is None or key not in kinds:

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from allocator.training._feeds import to_array
 from allocator.training._graph.graph import Graph
 from allocator.training._graph.model import Model
 from allocator.training._graph.request import LOSS
 from allocator.training._graph.values import dtype_of, shape_of
 from allocator.training._ops.matrices import as_rows
-from allocator.training._tensor import Array, DType
+from allocator.training._tensor import DType
 
 #: The feed that a built-in loss compares the output with.
 TARGET = "target"
@@ -51,9 +53,10 @@ class Loss:
         fixed = [isinstance(length, int) for length in declared]
         return cls(kind, output, classes_last=len(fixed) > 2 and fixed[-1] and not fixed[1])
 
-    def target_type(self, target: Array) -> DType:
+    def target_type(self, target: Any) -> DType:
         """Cross-entropy takes labels, or each class's probability."""
-        is_labels = self.kind == "cross_entropy" and target.dtype.kind != "f"
+        given = target.dtype if hasattr(target, "dtype") else to_array(TARGET, target).dtype
+        is_labels = self.kind == "cross_entropy" and "float" not in str(given)
         return np.dtype(np.int64 if is_labels else np.float32)
 
     def __call__(

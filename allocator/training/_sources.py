@@ -9,13 +9,14 @@ from typing import Any
 import onnx_ir as ir
 
 from allocator._files import AnyPath
-from allocator.training._feeds import read_feeds
+from allocator.training._feeds import Fed, read_feeds
 from allocator.training._graph.model import Model
 from allocator.training._graph.values import kind_of, name_of
 from allocator.training._operator import Operator
 from allocator.training._state import Tensors
 from allocator.training._storage import ModelSource, has_external_data, read_model, write_model
-from allocator.training._tensor import Array, DType, Port
+from allocator.training._storage.traversal import replace_tensors
+from allocator.training._tensor import DType, Port
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def read(
         self, feeds: Mapping[str, Any], extra: Mapping[str, DType], training: bool
-    ) -> tuple[Model, dict[str, Array]]:
+    ) -> tuple[Model, Mapping[str, Fed]]:
         """The model for these feeds, and the feeds as it takes them."""
 
     @abc.abstractmethod
@@ -106,7 +107,7 @@ class OnnxSource(Source):
 
     def read(
         self, feeds: Mapping[str, Any], extra: Mapping[str, DType], training: bool
-    ) -> tuple[Model, dict[str, Array]]:
+    ) -> tuple[Model, Mapping[str, Fed]]:
         return self.model, read_feeds(self.model.feeds, feeds, extra)
 
     def trained(self) -> tuple[str, ...]:
@@ -120,9 +121,7 @@ class OnnxSource(Source):
 
     def weights(self, writing: bool = False) -> Tensors:
         if self._unread:
-            for name, value in self.model.source.graph.initializers.items():
-                if name not in self.model.weights:  # so that the files are never needed again
-                    value.const_value = ir.Tensor(self.model.constant(value), name=name)
+            replace_tensors(self.model.source, self._detached)
         while self._unread:
             value, port = self.model.weights[self._unread[-1]], Port("weight", self._unread[-1])
             contents = _contents(value)
@@ -130,6 +129,12 @@ class OnnxSource(Source):
             value.const_value = self._weights.lazily(port, port.name)
             self._unread.pop()
         return self._weights
+
+    def _detached(self, tensor: ir.TensorProtocol, name: str | None) -> ir.TensorProtocol:
+        """One constant left unread would keep the whole parsed file in memory, weights and all."""
+        if name in self.model.weights or tensor.dtype == ir.DataType.STRING:
+            return tensor
+        return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
 
     def save(self, path: AnyPath, external_data: bool | None) -> None:
         self.weights()

@@ -3,6 +3,7 @@
 import functools
 import math
 import struct
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -63,11 +64,13 @@ class Tensors:
 
     def lazily(self, port: Port, name: str) -> ir.TensorProtocol:
         """Reads it when asked, with no copy on the host."""
-        (shape, dtype), buffer = self.kinds[port], self._buffers[port]
+        # Weakly: a graph is full of cycles, and must not keep the weights until it is collected.
+        (shape, dtype), owner = self.kinds[port], weakref.proxy(self)
 
         def fetch() -> ir.TensorProtocol:
-            on_host = is_on_host(buffer.device)
-            return ir.Tensor(_view(buffer, shape, dtype) if on_host else self.read(port), name=name)
+            buffer = owner._buffers[port]
+            array = _view(buffer, shape, dtype) if is_on_host(buffer.device) else owner.read(port)
+            return ir.Tensor(array, name=name)
 
         kind = ir.DataType.from_numpy(dtype)
         return ir.LazyTensor(fetch, kind, ir.Shape(shape), name=name)

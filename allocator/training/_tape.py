@@ -214,8 +214,10 @@ class Tape:
         arrays = self._arrays
 
         def bind(addresses: list[int]) -> Thunk:
+            # A result in its operand's place is the same object, or CuPy would copy the operand.
+            view = functools.cache(arrays.view)
             views = {
-                x: arrays.view(at, x.dtype, x.shape, tuple(s * x.dtype.itemsize for s in x.strides))
+                x: view(at, x.dtype, x.shape, x.byte_strides)
                 for x, at in zip((*reads, *writes), addresses, strict=True)
             }
 

@@ -78,6 +78,12 @@ class Tensor:
         return self.size * self.dtype.itemsize
 
     @property
+    def byte_strides(self) -> Shape:
+        """Those that are never taken are as if contiguous, so equal layouts have equal strides."""
+        steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return tuple((own if n > 1 else plain) * self.dtype.itemsize for n, own, plain in steps)
+
+    @property
     def order(self) -> list[int]:
         """The axes, from the outermost in memory to the innermost."""
         return sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]))

@@ -18,8 +18,8 @@ from allocator._files import AnyPath
 from allocator.training import _plugins, _providers
 from allocator.training._checkpoints import Progress, Run
 from allocator.training._explanation import Explanation, explain
-from allocator.training._feeds import converted, to_array
-from allocator.training._graph.request import LOSS, Feed, Request
+from allocator.training._feeds import Fed, address_of, converted, describe, to_array
+from allocator.training._graph.request import LOSS, Request
 from allocator.training._graph.specialise import ELEMENT
 from allocator.training._interrupts import uninterrupted
 from allocator.training._losses import TARGET, Loss
@@ -66,7 +66,7 @@ class Trainer:
         operators: Iterable[Operator] = (),
         plugins: bool = True,
         arena: Arena | None = None,
-        max_plans: int = 32,
+        max_plans: int = 64,
         recompute: bool = True,
         share_memory: bool = True,
         debug: bool = False,
@@ -221,17 +221,17 @@ class Trainer:
 
     def _plan(
         self, feeds: Feeds, mode: Mode, is_update: bool = True
-    ) -> tuple[Program, dict[str, Array]]:
+    ) -> tuple[Program, Mapping[str, Fed]]:
         if not isinstance(feeds, Mapping):
             raise TypeError(f"feeds are a dict of arrays by name, not {type(feeds).__name__}")
         training, extra = mode != "evaluate", {}
         if self._built_in_loss.kind and (training or TARGET in feeds):
-            extra[TARGET] = self._built_in_loss.target_type(to_array(TARGET, feeds.get(TARGET, 0)))
+            extra[TARGET] = self._built_in_loss.target_type(feeds.get(TARGET, 0))
         model, arrays = self._source.read(feeds, extra, training)
         wanted, update = self._source.trained() if training else (), None
         if training and not wanted:
             raise ValueError("the model has no float32 parameter that is not frozen")
-        sizes = {name: x.size for name, x in arrays.items() if x.ndim}
+        sizes = {name: math.prod(x.shape) for name, x in arrays.items() if x.shape}
         if training and sizes and not any(sizes.values()):
             raise ValueError(f"input {next(iter(sizes))!r} is an empty batch")
         if mode == "step":
@@ -239,15 +239,7 @@ class Trainer:
             how = self._optimizer._slots(), self._clip_norm, self._accumulate, self._device
             update = Update(applied, *how)
         request = Request(
-            feeds=tuple(
-                Feed(
-                    name,
-                    x.shape,
-                    x.dtype,
-                    contents=x.tobytes() if name in model.static_feeds else None,
-                )
-                for name, x in arrays.items()
-            ),
+            feeds=tuple(describe(n, x, n in model.static_feeds) for n, x in arrays.items()),
             training=training,
             outputs=() if training else model.results,
             loss=self._loss(model) if training or extra else None,
@@ -260,7 +252,7 @@ class Trainer:
     def _prepare(
         self,
         program: Program,
-        feeds: Mapping[str, Array],
+        feeds: Mapping[str, Fed],
         results: Mapping[Port, Array],
         coefficients: Iterable[float] = (),
     ) -> Execution:
@@ -275,7 +267,7 @@ class Trainer:
         execution.attach(self._settings.write(self._progress.seed, self.steps, [*coefficients]))
         execution.attach(weights.addresses)
         execution.attach(self._state.addresses)
-        execution.attach({port: x.ctypes.data for port, x in arrays.items()})
+        execution.attach({port: address_of(x) for port, x in arrays.items()})
         return execution
 
     def _run(self, feeds: Feeds, mode: Mode) -> dict[Port, Array]:

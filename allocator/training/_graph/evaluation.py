@@ -76,9 +76,8 @@ def evaluate(
         return memory[storage].ctypes.data
 
     def read(x: Tensor) -> Array:
-        size = x.dtype.itemsize
-        start, strides = address(x.storage) + x.offset * size, tuple(s * size for s in x.strides)
-        return np.array(NUMPY.view(start, x.dtype, x.shape, strides), order="C")
+        start = address(x.storage) + x.offset * x.dtype.itemsize
+        return np.array(NUMPY.view(start, x.dtype, x.shape, x.byte_strides), order="C")
 
     with NUMPY.scope():
         for call in tape.calls:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import onnx_ir as ir
 
@@ -28,7 +28,8 @@ from allocator.training._tensor import CPU, Port, Storage, Tensor, dense_strides
 
 
 class Lowering:
-    def __init__(self, graph: Graph, providers: Sequence[Provider]) -> None:
+    def __init__(self, graph: Graph, providers: Sequence[Provider], kept: Collection[Port]) -> None:
+        """`kept` are the ports that may change before the backward pass has ended."""
         self._graph = graph
         #: The provider whose array library makes the executor's own copies on each device.
         self._owners = {provider.device: provider for provider in reversed(providers)}
@@ -38,10 +39,9 @@ class Lowering:
         self._tapes: list[Tape] = []
         self._requirements: list[tuple[Requirement, str]] = []
         self.origins: list[Origin] = []
-        assigned = graph._outputs("weight")
         for port, (value, device) in graph._inputs.items():
             tensor = self._port(port, value, device)
-            if port in assigned:  # the backward pass must still see the old value
+            if port in kept and (is_on_host(device) or device in self._owners):
                 tape = self._tape(device, Origin("Keep", port.name, ""))
                 tensor = tape.copy(tensor, tape.empty_like(tensor))
             self._tensors[value] = {device: tensor}
@@ -112,7 +112,7 @@ class Lowering:
         self._tape(CPU, Origin("Check", noun, "")).launch(bind, [extremes], [])
 
     def _start(self, provider: Provider, origin: Origin) -> Tape:
-        self._tapes.append(Tape(provider.device, provider.arrays, origin))
+        self._tapes.append(provider._tape(origin))
         return self._tapes[-1]
 
     def _tape(self, device: Device, origin: Origin) -> Tape:

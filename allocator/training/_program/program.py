@@ -24,7 +24,7 @@ from allocator.training._program.placement import place
 from allocator.training._program.schedule import Recomputation, hoist, without_dead_calls
 from allocator.training._providers.provider import Provider
 from allocator.training._tape import Call, Origin
-from allocator.training._tensor import DType, Port, Shape, Storage
+from allocator.training._tensor import CPU, DType, Port, Shape, Storage
 
 #: `commit` stores what the forward pass has changed, such as running statistics. It may be skipped.
 Pass: TypeAlias = Literal["forward", "commit", "backward"]
@@ -133,7 +133,10 @@ def _lower(
     updates = list(graph.onnx)[len(forward) + len(backward) :]
     claims = place(graph, [forward, backward, updates], providers)
 
-    lowering, passes = Lowering(graph, providers), []
+    kept = {*graph._outputs("weight")}
+    if request.update is not None:  # a step returns while a GPU is still in the backward pass
+        kept |= {Port("feed", feed.name) for feed in request.feeds if feed.device != CPU}
+    lowering, passes = Lowering(graph, providers, kept), []
     for claim in claims[0]:
         lowering.lower(claim)
     lowering.deliver(results("output"))

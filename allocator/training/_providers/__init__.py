@@ -11,6 +11,7 @@ from allocator.training._arrays import NUMPY
 from allocator.training._errors import ProviderUnavailableError
 from allocator.training._providers.cpu import CpuProvider
 from allocator.training._providers.dnnl import DnnlProvider
+from allocator.training._providers.gpu import GpuProvider
 from allocator.training._providers.provider import Provider
 from allocator.training._tensor import CPU
 
@@ -58,7 +59,11 @@ def _factory(asked: str | Provider) -> Callable[[], Provider]:
 
 
 def _on_gpu(name: str, index: int) -> Provider:
-    raise ProviderUnavailableError(name, "not built")
+    if name == "migraphx":
+        from allocator.training._providers.migraphx import MigraphxProvider
+
+        return MigraphxProvider(index)
+    return GpuProvider(name, index)
 
 
 def _from_entry_point(point: importlib.metadata.EntryPoint) -> Provider:

@@ -9,7 +9,7 @@ from allocator._device import Device
 from allocator.training._arrays import NUMPY, Arrays
 from allocator.training._graph.graph import Graph
 from allocator.training._operator import Kernel, Operator
-from allocator.training._tape import Tape
+from allocator.training._tape import Origin, Tape
 from allocator.training._tensor import CPU, Tensor
 
 
@@ -48,3 +48,6 @@ class Provider:
     def describe(self) -> str:
         """One line for `explain()`."""
         return self.name
+
+    def _tape(self, origin: Origin) -> Tape:
+        return Tape(self.device, self.arrays, origin)
