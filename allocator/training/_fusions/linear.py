@@ -27,7 +27,8 @@ class BiasFusion(Rule):
         a, b = graph.inputs_of(node)
         shape = graph.shape_of(node.outputs[0])
         for product, bias in (a, b), (b, a):
-            if graph.shape_of(bias) != shape[-1:] or not graph.is_used_once(product):
+            is_bias = graph.shape_of(product) == shape and graph.shape_of(bias) == shape[-1:]
+            if not is_bias or not graph.is_used_once(product):
                 continue
             if reshape := graph.made_by(product, "Reshape"):
                 product = graph.inputs_of(reshape)[0]

@@ -17,6 +17,12 @@ def require_one_type(*tensors: Tensor | None) -> None:
         raise ValueError(f"its inputs must have one type, not {' and '.join(sorted(kinds))}")
 
 
+def require_floats(*tensors: Tensor | None) -> None:
+    require_one_type(*tensors)
+    if others := [x.dtype.name for x in tensors if x is not None and x.dtype.kind != "f"]:
+        raise ValueError(f"it takes floating-point numbers, not {others[0]}")
+
+
 def binary(function: str, dtype: type | None = None) -> Kernel:
     def kernel(tape: Tape, a: Tensor, b: Tensor) -> Tensor:
         require_one_type(a, b)
@@ -53,7 +59,7 @@ def power(tape: Tape, x: Tensor, exponent: Tensor) -> Tensor:
         if exponent.dtype.kind != "f":
             return _integer_power(tape, x, tape.cast(exponent, x.dtype))
         return tape.cast(tape.map("power", x, exponent, dtype=np.float64), x.dtype)
-    known = exponent.scalar if exponent.ndim <= x.ndim else None
+    known = exponent.scalar if exponent.size == 1 and exponent.ndim <= x.ndim else None
     if known == 1:
         return x
     if known in (2, 3):  # NumPy's general form is some twenty times slower
@@ -106,6 +112,8 @@ def extreme_gradient(loses: str) -> GradientRule:
 
 def where(tape: Tape, condition: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
     require_one_type(chosen, otherwise)
+    if condition.dtype.kind != "b":
+        raise ValueError(f"its condition must be bool, not {condition.dtype}")
     return tape.where(condition, chosen, otherwise)
 
 

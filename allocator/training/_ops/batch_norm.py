@@ -8,7 +8,7 @@ from onnx_ir import Value
 
 from allocator.training._graph.graph import Graph
 from allocator.training._operator import Operator, no_gradient
-from allocator.training._ops.arithmetic import require_one_type
+from allocator.training._ops.arithmetic import require_floats, require_one_type
 from allocator.training._ops.convolution import per_channel
 from allocator.training._ops.reductions import mean as mean_over
 from allocator.training._tape import Tape
@@ -27,9 +27,17 @@ def in_training(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> list[Value] | None:
+    shape, channels = graph.shape_of(x), (scale, bias, running_mean, running_variance)
+    if len(shape) < 2:  # ONNX takes a vector for one channel
+        column = graph.reshape(x, [math.prod(shape), 1])
+        options = {"epsilon": epsilon, "momentum": momentum, "training_mode": training_mode}
+        y, *statistics = graph.add_many("BatchNormalization", column, *channels, **options)
+        return [graph.reshape(y, shape), *statistics]
+    for given in map(graph.shape_of, channels):
+        if given != shape[1:2]:
+            raise ValueError(f"shape {given} does not match the channels of {shape}")
     if not training_mode:
         return None
-    shape = graph.shape_of(x)
     count = shape[0] * math.prod(shape[2:])
     if count < 2:
         raise ValueError(f"training needs more than one value in each channel, not shape {shape}")
@@ -50,6 +58,7 @@ def in_training(
 
 
 def blend(tape: Tape, old: Tensor, new: Tensor, *, keep: float, take: float) -> Tensor:
+    require_one_type(old, new)
     return tape.map("add", tape.map("multiply", old, keep), tape.map("multiply", new, take))
 
 
@@ -68,7 +77,7 @@ def batch_norm(
     tape: Tape, x: Tensor, *channels: Tensor, epsilon: float = 1e-5, relu: int = 0, **_: float
 ) -> Tensor:
     """`channels` are the scale, the bias, the mean and the variance."""
-    require_one_type(x, *channels)
+    require_floats(x, *channels)
     scale, bias, mean, variance = (per_channel(tape, values, x) for values in channels)
     gain = tape.map("divide", scale, tape.map("sqrt", tape.map("add", variance, epsilon)))
     y = tape.map("add", tape.map("multiply", tape.map("subtract", x, mean), gain), bias)
@@ -88,7 +97,8 @@ def batch_norm_grad(
     dbias = tape.reduce("sum", dy, _other_axes(x))
     if of_batch:
         shared = tape.map("add", tape.map("multiply", scores, dscale), dbias)
-        dy = tape.map("subtract", dy, tape.map("multiply", shared, x.shape[1] / x.size))
+        count = x.shape[0] * math.prod(x.shape[2:])
+        dy = tape.map("subtract", dy, tape.map("multiply", shared, 1 / count))
     dx = tape.map("multiply", dy, tape.map("divide", scale, deviation))
     return [dx, tape.reshape(dscale, [x.shape[1]]), tape.reshape(dbias, [x.shape[1]])]
 

@@ -32,7 +32,9 @@ class Convolution:
         require_one_type(x, weights)
         self.window = Window.over(x.shape, weights.shape[2:], **attributes)
         self.groups, (self.filters, self.depth) = group, weights.shape[:2]
-        if x.shape[1] != self.depth * group or self.filters % group:
+        if kernel_shape and tuple(kernel_shape) != self.window.kernel:
+            raise ValueError(f"kernel_shape {kernel_shape} is not that of weights {weights.shape}")
+        if group < 1 or x.shape[1] != self.depth * group or self.filters % group:
             raise ValueError(
                 f"weights of shape {weights.shape} in {group} groups do not fit shape {x.shape}"
             )
@@ -70,6 +72,7 @@ class Convolution:
 
 
 def per_channel(tape: Tape, values: Tensor, like: Tensor) -> Tensor:
+    require_one_type(values, like)
     if values.shape != like.shape[1:2]:
         raise ValueError(f"shape {values.shape} does not match the channels of {like.shape}")
     return tape.reshape(values, (values.size, *[1] * (like.ndim - 2)))
@@ -101,10 +104,8 @@ def conv(
     tape: Tape, x: Tensor, weights: Tensor, bias: Tensor | None = None, **attributes: Any
 ) -> Tensor:
     geometry = Convolution(x, weights, **attributes)
-    y, filters = (
-        tape.empty(geometry.shape, x.dtype, geometry.order),
-        geometry.filter_rows(tape, weights),
-    )
+    y = tape.empty(geometry.shape, x.dtype, geometry.order)
+    filters = geometry.filter_rows(tape, weights)
     for images in geometry.batches():
         patches = geometry.patch_rows(tape, x[images])
         tape.call("matmul", patches, filters.T, out=geometry.pixel_rows(tape, y[images]))

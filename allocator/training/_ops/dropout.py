@@ -5,6 +5,7 @@ from onnx_ir import Value
 
 from allocator.training._graph.graph import Graph
 from allocator.training._operator import Operator
+from allocator.training._ops.arithmetic import require_floats
 from allocator.training._tape import Tape
 from allocator.training._tensor import Array, Tensor
 
@@ -50,6 +51,7 @@ def _mix(tape: Tape, hashes: Tensor) -> Tensor:
 
 def drop(tape: Tape, x: Tensor, key: Tensor, *, ratio: float, stream: int) -> Tensor:
     """Gives the very mask of `kernel_dropout`, so that a seed means the same on every provider."""
+    require_floats(x)
     threshold, scale = threshold_and_scale(ratio)
     starts = tape.constant(np.arange(0, x.size, _ROW)[:, None], np.uint32)
     first_row = tape.map("add", tape.constant(np.arange(_ROW), np.uint32), key[0])

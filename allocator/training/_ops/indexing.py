@@ -35,7 +35,11 @@ def gather_one(graph: Graph, x: Value, indices: Value, *, axis: int = 0) -> Valu
     """One known index gives a view."""
     shape, index = graph.shape_of(x), graph.scalar_of(indices)
     axis = checked_axis(axis, len(shape))
-    if index is None or not -shape[axis] <= index < shape[axis] or x.const_value is not None:
+    if (
+        type(index) is not int
+        or not -shape[axis] <= index < shape[axis]
+        or x.const_value is not None
+    ):
         return None
     part = graph.add("Slice", x, [index], [index % shape[axis] + 1], [axis])
     return graph.reshape(part, (*shape[:axis], *graph.shape_of(indices), *shape[axis + 1 :]))

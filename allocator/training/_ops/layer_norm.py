@@ -2,11 +2,12 @@
 
 import math
 
+import numpy as np
 from onnx_ir import Value
 
 from allocator.training._graph.graph import Graph
 from allocator.training._operator import Operator
-from allocator.training._ops.arithmetic import require_one_type
+from allocator.training._ops.arithmetic import require_floats
 from allocator.training._ops.reductions import mean
 from allocator.training._tape import Tape
 from allocator.training._tensor import Tensor, checked_axis
@@ -34,6 +35,9 @@ def over_last_axis(
         rows = graph.reshape(x, (*shape[:axis], width))
         flat = (v and graph.reshape(v, [width]) for v in (scale, bias))
         return [graph.reshape(add("LayerNormalization", rows, *flat, epsilon=epsilon), shape)]
+    for given in (graph.shape_of(v) for v in (scale, bias) if v is not None):
+        if np.broadcast_shapes(given, shape) != shape:
+            raise ValueError(f"shape {given} cannot be broadcast to {shape}")
     axes = range(axis, len(shape))
     centre = add("ReduceMean", x, axes)
     centred = add("Sub", x, centre)
@@ -62,7 +66,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     **_: int,
 ) -> Tensor:
-    require_one_type(x, scale, bias)
+    require_floats(x, scale, bias)
     y = tape.map("multiply", _standardise(tape, x, epsilon)[0], scale)
     return y if bias is None else tape.map("add", y, bias)
 

@@ -27,6 +27,10 @@ def likelihood_loss(
         raise ValueError(f"labels of shape {wanted} do not fit scores of shape {shape}")
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction {reduction!r} is unknown")
+    if graph.dtype_of(target).kind not in "iu":
+        raise ValueError(f"labels are integers, not {graph.dtype_of(target)}")
+    if weights is not None and (given := graph.shape_of(weights)) != shape[1:2]:
+        raise ValueError(f"weights of shape {given} do not fit {shape[1]} classes")
     rows = as_rows(graph, moved_last(graph, log_probabilities, 1)[0])
     labels = add("CastLike", graph.reshape(target, [math.prod(wanted)]), np.zeros((), np.int64))
     is_ignored = None if ignore_index is None else add("Equal", labels, ignore_index)
@@ -39,7 +43,8 @@ def likelihood_loss(
     if weights is None:
         shares = add("Expand", np.ones((), graph.dtype_of(rows)), graph.shape_of(labels))
     else:
-        shares = add("Gather", weights, labels)
+        # In a file they look like any parameter, and would learn to weigh the hard classes less.
+        shares = add("Gather", add("allocator.StopGradient", weights), labels)
         losses = add("Mul", losses, shares)
     if reduction == "none":
         return graph.reshape(unless_ignored(losses), wanted)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from onnx_ir import Value
 
+from allocator.training._errors import UnsupportedOperatorError
 from allocator.training._graph.graph import Graph
 from allocator.training._operator import Operator
 from allocator.training._ops.arithmetic import require_one_type
@@ -39,6 +40,8 @@ def array_product(tape: Tape, a: Tensor, b: Tensor, bias: Tensor | None = None) 
 
 def of_vectors(graph: Graph, a: Value, b: Value) -> Value | None:
     """Leaves the kernel only matrices."""
+    if not graph.shape_of(a) or not graph.shape_of(b):
+        raise ValueError("it takes vectors or matrices, not scalars")
     if len(graph.shape_of(b)) == 1:
         return graph.add("Squeeze", graph.add("MatMul", a, graph.add("Unsqueeze", b, [1])), [-1])
     if len(graph.shape_of(a)) == 1:
@@ -100,6 +103,8 @@ def gemm_by(product: Product) -> Callable[..., Tensor]:
         require_one_type(a, b, c)
         if a.ndim != 2 or b.ndim != 2:
             raise ValueError(f"it takes matrices, not shapes {a.shape} and {b.shape}")
+        if a.dtype.kind != "f" and (alpha % 1 or (c is not None and beta % 1)):
+            raise UnsupportedOperatorError("a product of integers takes only whole alpha and beta")
         a, b = a.T if transA else a, b.T if transB else b
         if c is not None and beta != 1:
             c = tape.map("multiply", c, c.dtype.type(beta)) if beta else None

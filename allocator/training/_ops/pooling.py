@@ -11,6 +11,7 @@ from onnx_ir import Value
 from allocator.training._errors import UnsupportedOperatorError
 from allocator.training._graph.graph import Graph
 from allocator.training._operator import Operator
+from allocator.training._ops.arithmetic import require_floats
 from allocator.training._ops.reductions import limits_of
 from allocator.training._ops.windows import Window
 from allocator.training._tape import Tape
@@ -85,6 +86,7 @@ def _divisors(window: Window, count_include_pad: int, like: Tensor) -> Array:
 
 
 def average_pool(tape: Tape, x: Tensor, *, count_include_pad: int = 0, **attributes: Any) -> Tensor:
+    require_floats(x)
     window = Window.over(x.shape, **attributes)
     if count_include_pad and any(window.overhang) and max(window.dilations) > 1:
         # Without dilations PyTorch settles it: the overhang does not count.

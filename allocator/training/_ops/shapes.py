@@ -68,6 +68,8 @@ def number_range(graph: Graph, start: Array, limit: Array, delta: Array, **_: in
 def plain_reshape(graph: Graph, x: Value, shape: Array, *, allowzero: int = 0) -> Value | None:
     """Leaves the kernel only shapes that are spelled out, and no chains of them."""
     old, asked = graph.shape_of(x), integers(shape)
+    if not allowzero and 0 in asked[len(old) :]:
+        raise ValueError(f"a 0 in {tuple(asked)} stands for an axis that shape {old} lacks")
     new = [old[axis] if n == 0 and not allowzero else n for axis, n in enumerate(asked)]
     if new.count(-1) == 1 and (known := -math.prod(new)) > 0:
         new[new.index(-1)] = math.prod(old) // known
@@ -96,6 +98,8 @@ def squeeze(graph: Graph, x: Value, axes: Array | None = None) -> Value:
     if axes is None:
         return graph.reshape(x, [length for length in old if length != 1])
     dropped = checked_axes(integers(axes), len(old))
+    if any(old[axis] != 1 for axis in dropped):
+        raise ValueError(f"not all of the axes {dropped} have a length of 1")
     return graph.reshape(x, [length for axis, length in enumerate(old) if axis not in dropped])
 
 
@@ -131,6 +135,8 @@ def broadcast(tape: Tape, x: Tensor, shape: Array) -> Tensor:
 
 
 def tile(graph: Graph, x: Value, repeats: Array) -> Value:
+    if repeats.size != (rank := len(graph.shape_of(x))):
+        raise ValueError(f"{rank} axes take {rank} repeats, not {repeats.size}")
     pairs = list(zip(integers(repeats), graph.shape_of(x), strict=True))
     spaced = graph.reshape(x, [n for _, length in pairs for n in (1, length)])
     repeated = graph.add("Expand", spaced, [n for pair in pairs for n in pair])

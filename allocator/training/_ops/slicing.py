@@ -25,6 +25,8 @@ def slice_of(
 ) -> Tensor:
     cut = checked_axes(range(starts.size) if axes is None else integers(axes), x.ndim)
     strides = [1] * len(cut) if steps is None else integers(steps)
+    if {starts.size, ends.size, len(strides)} != {len(cut)}:
+        raise ValueError("its starts, ends, axes and steps must be equally many")
     for axis, start, end, step in zip(cut, integers(starts), integers(ends), strides, strict=True):
         # Going backwards from before the first element, ONNX starts at it; Python takes nothing.
         x = x.along(axis, slice(max(start, -x.shape[axis]), end, step))
@@ -61,6 +63,7 @@ def split(
     num_outputs: int | None = None,
     outputs: int = 1,
 ) -> list[Value]:
+    axis = checked_axis(axis, len(graph.shape_of(x)))
     if split is not None:
         return _pieces(graph, x, axis, integers(split))
     whole, count = graph.shape_of(x)[axis], num_outputs or outputs
@@ -72,9 +75,12 @@ def split_to_sequence(
     graph: Graph, x: Value, split: Array | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Value]:
     """The sequence's elements, which the reader of the model keeps together."""
+    axis = checked_axis(axis, len(graph.shape_of(x)))
     if split is not None and split.ndim:
         return _pieces(graph, x, axis, integers(split))
     whole, each = graph.shape_of(x)[axis], 1 if split is None else int(split)
+    if each < 1:
+        raise ValueError(f"a length of {whole} cannot be split into pieces of {each}")
     pieces = _pieces(graph, x, axis, [min(each, whole - at) for at in range(0, whole, each)])
     if split is None and not keepdims:
         return [graph.add("Squeeze", piece, [axis]) for piece in pieces]
@@ -177,6 +183,8 @@ def pad_gradient(
 
 
 def triangle(graph: Graph, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    if len(graph.shape_of(x)) < 2:
+        raise ValueError("it takes a matrix, or a stack of them")
     *_, rows, columns = graph.shape_of(x)
     above = graph.add("Sub", np.arange(columns), np.arange(rows)[:, None])
     is_kept = graph.add("GreaterOrEqual" if upper else "LessOrEqual", above, k or 0)

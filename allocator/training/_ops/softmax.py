@@ -7,6 +7,7 @@ from onnx_ir import Value
 
 from allocator.training._graph.graph import Graph
 from allocator.training._operator import Expansion, Operator
+from allocator.training._ops.arithmetic import require_floats
 from allocator.training._tape import Tape
 from allocator.training._tensor import Tensor, checked_axis
 
@@ -45,6 +46,7 @@ def over_last_axis(operator: str) -> Expansion:
 
 
 def softmax(tape: Tape, x: Tensor, kind: int) -> Tensor:
+    require_floats(x)
     if not x.size:
         return x
     last = [x.ndim - 1]

@@ -9,6 +9,7 @@ from onnx_ir import DataType, Value
 from allocator.training._errors import UnsupportedOperatorError
 from allocator.training._graph.graph import Graph
 from allocator.training._operator import Kernel, Operator, no_gradient
+from allocator.training._ops.arithmetic import require_floats
 from allocator.training._tape import Tape
 from allocator.training._tensor import Tensor
 
@@ -19,6 +20,14 @@ TANH_SCALE, TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 def unary(function: str, dtype: type | None = None) -> Kernel:
     def kernel(tape: Tape, x: Tensor) -> Tensor:
         return tape.map(function, x, dtype=dtype)
+
+    return kernel
+
+
+def real(function: str) -> Kernel:
+    def kernel(tape: Tape, x: Tensor) -> Tensor:
+        require_floats(x)
+        return tape.map(function, x)
 
     return kernel
 
@@ -43,6 +52,7 @@ def erf_slope(graph: Graph, x: Value, y: Value) -> Value:
 
 
 def sigmoid(tape: Tape, x: Tensor) -> Tensor:
+    require_floats(x)
     return tape.map("divide", 1, tape.map("add", tape.map("exp", tape.map("negative", x)), 1))
 
 
@@ -76,6 +86,7 @@ def _gate(tape: Tape, x: Tensor, approximate: str) -> Tensor:
 
 
 def gelu(tape: Tape, x: Tensor, *, approximate: str = "none") -> Tensor:
+    require_floats(x)
     return tape.map("multiply", _gate(tape, x, approximate), x)
 
 
@@ -109,15 +120,15 @@ def cast_like(graph: Graph, x: Value, like: Value, **float8_options: object) -> 
 
 OPERATORS = [
     smooth("Abs", unary("absolute"), sign),
-    smooth("Cos", unary("cos"), lambda g, x, y: g.add("Neg", g.add("Sin", x))),
+    smooth("Cos", real("cos"), lambda g, x, y: g.add("Neg", g.add("Sin", x))),
     smooth("Erf", erf, erf_slope),
-    smooth("Exp", unary("exp"), lambda g, x, y: y),
-    smooth("Log", unary("log"), lambda g, x, y: g.add("Reciprocal", x)),
-    smooth("Reciprocal", unary("reciprocal"), lambda g, x, y: g.add("Neg", g.add("Mul", y, y))),
+    smooth("Exp", real("exp"), lambda g, x, y: y),
+    smooth("Log", real("log"), lambda g, x, y: g.add("Reciprocal", x)),
+    smooth("Reciprocal", real("reciprocal"), lambda g, x, y: g.add("Neg", g.add("Mul", y, y))),
     smooth("Sigmoid", sigmoid, lambda g, x, y: g.add("Mul", g.add("Sub", 1, y), y)),
-    smooth("Sin", unary("sin"), lambda g, x, y: g.add("Cos", x)),
-    smooth("Sqrt", unary("sqrt"), lambda g, x, y: g.add("Div", 0.5, y)),
-    smooth("Tanh", unary("tanh"), lambda g, x, y: g.add("Sub", 1, g.add("Mul", y, y))),
+    smooth("Sin", real("sin"), lambda g, x, y: g.add("Cos", x)),
+    smooth("Sqrt", real("sqrt"), lambda g, x, y: g.add("Div", 0.5, y)),
+    smooth("Tanh", real("tanh"), lambda g, x, y: g.add("Sub", 1, g.add("Mul", y, y))),
     Operator("Neg", unary("negative"), lambda g, dy, y, x: g.add("Neg", dy), cheap=True),
     Operator("IsNaN", unary("isnan", bool), cheap=True),
     Operator("Not", unary("logical_not"), cheap=True),

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from allocator.training import _native, _ops
 from allocator.training._graph.values import dtype_of, inputs_of
 from allocator.training._operator import Kernel, Operator
-from allocator.training._ops import batch_norm, dropout, indexing, reductions, softmax, unary
+from allocator.training._ops import dropout, indexing, reductions, softmax, unary
 from allocator.training._providers.provider import Provider
 from allocator.training._tape import Tape, Thunk
 from allocator.training._tensor import Array, Tensor, dense_strides
@@ -159,10 +159,8 @@ class _Kernels:
         epsilon: float = 1e-5,
         **_: int,
     ) -> Tensor:
-        reads, y = (
-            [v and tape.contiguous(v) for v in (x, scale, bias)],
-            tape.empty(x.shape, x.dtype),
-        )
+        reads = [v and tape.contiguous(v) for v in (x, scale, bias)]
+        y = tape.empty(x.shape, x.dtype)
         return self._launch(
             tape, "layer_norm", reads, [y], *_rows(x), float(epsilon), in_place=x.ndim > 1
         )
@@ -202,8 +200,6 @@ class _Kernels:
         relu: int = 0,
         **_: float,
     ) -> Tensor:
-        if x.ndim < 2:
-            return batch_norm.batch_norm(tape, x, *channels, epsilon=epsilon, relu=relu)
         x = _pixels(tape, x)
         reads = [x, *map(tape.contiguous, channels)]
         writes = [tape.empty(x.shape, x.dtype), _scratch(tape, *_rows(x))]
