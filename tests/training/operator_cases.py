@@ -17,6 +17,7 @@ from paired_models import (
 from torch.nn import functional as F
 
 CASES: dict[str, Case] = {}
+UNARY = ("Abs", "Cos", "Erf", "Exp", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid", "Sin", "Sqrt")
 
 
 def case(name, body, reference, **inputs):
@@ -25,7 +26,7 @@ def case(name, body, reference, **inputs):
 
 
 def elementwise_cases():
-    for name in ["Abs", "Cos", "Erf", "Exp", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid", "Sin", "Sqrt", "Tanh"]:
+    for name in *UNARY, "Tanh":
         x = positive(3, 37) if name in ("Log", "Reciprocal", "Sqrt") else normal(3, 37)
         case(name, f"y = {name}(x)", lambda x, name=name: getattr(x, name.lower())(), x=x)
     case("Abs at zero", "y = Abs(x)", lambda x: x.abs(), x=tied(4, 5))
@@ -294,11 +295,7 @@ def norm_cases():
 def loss_case(operator, x, is_weighted, **options):
     def reference(x, labels, w=None):
         logs = x.log_softmax(1) if operator == "SoftmaxCrossEntropyLoss" else x
-        ignored = options.get("ignore_index", -100)
-        shares = (labels != ignored) * (1 if w is None else w[labels])
-        losses = F.nll_loss(logs, labels, ignore_index=ignored, reduction="none") * shares
-        reduced = {"none": losses, "sum": losses.sum(), "mean": losses.sum() / shares.sum()}
-        return reduced[options["reduction"]]
+        return F.nll_loss(logs.contiguous(), labels, w if w is None else w.detach(), **options)
 
     labels = integers(min(options.get("ignore_index", 0), 0), x[1], x[0], *x[2:])
     labels.flat[0] = options.get("ignore_index", 0)

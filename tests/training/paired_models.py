@@ -39,7 +39,7 @@ PROVIDERS = {"cpu": ["cpu"], "dnnl": ["dnnl", "cpu"], "arrays": [ArrayForms()]}
 class Case:
     #: Nodes in ONNX's text format, which compute `y`.
     body: str
-    #: Gives `y`. It gets the inputs that its signature names.
+    #: Gives `y`. It gets those of the parameters and feeds that its signature takes.
     reference: Callable
     #: Float32 arrays are parameters and other arrays feeds; lists and numbers are constants.
     inputs: dict
@@ -85,8 +85,8 @@ class Case:
         known = {name: torch.tensor(x) for name, x in self.feeds.items()}
         for name, x in stored.items():
             known[name] = self._seen(x.requires_grad_(), self.inputs[name].shape)
-        names = inspect.signature(self.reference).parameters
-        y = self.reference(**{name: known[name] for name in names if name in known})
+        asked = inspect.getfullargspec(self.reference)
+        y = self.reference(**{n: x for n, x in known.items() if asked.varkw or n in asked.args})
         flat = (_reversed_axes(y) if self.view == "transposed" else y).flatten()
         (flat * known["dy"][: len(flat)]).sum().backward()
         found = {n: torch.zeros_like(x) if x.grad is None else x.grad for n, x in stored.items()}

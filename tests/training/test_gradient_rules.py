@@ -17,16 +17,20 @@ WITHOUT_GRADIENT = {
 }
 
 
+def operators_in(case):
+    return tuple(re.findall(r"= (\w+)", case.body))
+
+
 def providers_for(case):
     is_heavy = any(word in case.body for word in ("Conv", "Gemm", "MatMul", "Pool"))
     return [each for name, each in PROVIDERS.items() if is_heavy or name != "dnnl"]
 
 
 def each_view_of_each_case():
-    """Neighbouring cases are of one operator, so a quick run has each see another view."""
+    """Neighbouring cases are of one operator, so a quick run takes the views in turn."""
     for number, name in enumerate(CASES):
-        for view in VIEWS:
-            is_quick = view == VIEWS[number % len(VIEWS)]
+        for turn, view in enumerate(VIEWS):
+            is_quick = number % (3 * len(VIEWS)) == 3 * turn
             yield pytest.param(name, view, marks=() if is_quick else pytest.mark.full)
 
 
@@ -41,7 +45,7 @@ def test_inputs_may_be_views(name, view):
 
 
 def test_every_differentiable_operator_has_a_case():
-    tested = {name for case in CASES.values() for name in re.findall(r"= (\w+)", case.body)}
+    tested = {name for case in CASES.values() for name in operators_in(case)}
     assert {name for name in BUILT_IN if "." not in name} - WITHOUT_GRADIENT - tested == set()
 
 
@@ -60,7 +64,7 @@ def test_every_gradient_rule_is_reached_by_a_case(monkeypatch):
         if operator.gradient not in (None, training.no_gradient):
             unreached.add(name)
             monkeypatch.setitem(BUILT_IN, name, watched(operator))
-    for case in CASES.values():
+    for case in {operators_in(case): case for case in CASES.values()}.values():
         trainer = training.Trainer(case.model(), providers=["cpu"], plugins=False)
         trainer.explain(case.feeds, "gradients")
     # Its result is random, so test_dropout_masks.py checks it against its own mask.

@@ -1,12 +1,15 @@
 """ONNX's own cases for each operator that we claim."""
 
 import functools
+import re
 import warnings
 
 import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
+from paired_models import PROVIDERS
+from support import ROOT
 
 from allocator import training
 from allocator.training._ops import BUILT_IN
@@ -83,10 +86,9 @@ def test_the_operators_are_the_74():
     assert sum("." not in name for name in BUILT_IN) == 74
 
 
-@pytest.mark.parametrize("providers", [["cpu"], ["dnnl", "cpu"]], ids="+".join)
-def test_every_case_passes_or_is_listed(providers):
+def test_every_case_passes_or_is_listed():
     verdicts = {
-        name: verdict(case, providers) for name, case in cases().items() if name not in RANDOM
+        name: verdict(case, ["cpu"]) for name, case in cases().items() if name not in RANDOM
     }
     plain = {name: found for name, found in verdicts.items() if has_plain_types(cases()[name])}
     assert {name: found for name, found in plain.items() if found != "right"} == dict.fromkeys(
@@ -95,6 +97,26 @@ def test_every_case_passes_or_is_listed(providers):
     assert len(plain) - len(REFUSED) >= 740
     # Other types work where NumPy has them, and are refused where it has not.
     assert {n: found for n, found in verdicts.items() if found not in ("right", "refused")} == {}
+
+
+@pytest.mark.parametrize(
+    ("provider", "operators"),
+    [("dnnl", "Conv|Gemm|MatMul|Pool"), ("arrays", "Erf|Gelu|Normalization|ReduceSum|Softmax")],
+)
+def test_the_other_kernels_of_an_operator_pass_too(provider, operators):
+    verdicts = {
+        name: verdict(case, PROVIDERS[provider])
+        for name, case in cases().items()
+        if has_plain_types(case) and name not in REFUSED
+        if re.search(operators, case.model.graph.node[0].op_type)
+    }
+    assert len(verdicts) > 50
+    assert {name: found for name, found in verdicts.items() if found != "right"} == {}
+
+
+def test_the_manual_lists_each_operator_and_each_case_that_does_not_pass():
+    words = set(re.findall(r"\w+", (ROOT / "docs" / "operators.md").read_text()))
+    assert ({name for name in BUILT_IN if "." not in name} | RANDOM | REFUSED) - words == set()
 
 
 @pytest.mark.parametrize("name", sorted(RANDOM))
