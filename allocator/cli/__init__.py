@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 import allocator
-from allocator.cli import check, compare, devices, plan, program, replay, report, run
+from allocator.cli import check, compare, devices, plan, program, replay, report, run, train
 
 _COMMANDS = {
     "run": run,
@@ -16,6 +16,7 @@ _COMMANDS = {
     "check": check,
     "replay": replay,
     "report": report,
+    "train": train,
 }
 
 
