@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeAlias
 
 from allocator._files import AnyPath
@@ -14,7 +15,7 @@ from allocator.training._errors import TransformerError
 from allocator.training._graph.transformers import STAGES, Rule, Transformer
 from allocator.training._operator import Operator
 
-TransformerSource: TypeAlias = Transformer | type[Transformer] | AnyPath
+TransformerSource: TypeAlias = Transformer | type[Transformer] | ModuleType | AnyPath
 
 
 def find_transformers(
@@ -32,14 +33,15 @@ def find_operators(
     given: Iterable[Operator], transformers: Iterable[Transformer], installed: bool
 ) -> dict[str, Operator]:
     """Of those that share a name the last holds: built in, installed, a transformer's, given."""
-    found: list[Any] = list(_ops.BUILT_IN.values())
-    for _, loaded in _entry_points("operators", ValueError) if installed else ():
-        found += loaded if isinstance(loaded, Iterable) else [loaded]
-    found += [*(operator for each in transformers for operator in each.operators), *given]
-    for operator in found:
-        if not isinstance(operator, Operator):
-            raise TypeError(f"an operator is a training.Operator, not {operator!r:.60}")
-    return {operator.name: operator for operator in found}
+    sources = list(_entry_points("operators", ValueError) if installed else ())
+    sources += [(f"transformer {each.name!r}", each.operators) for each in transformers]
+    found = dict(_ops.BUILT_IN)
+    for origin, source in (*sources, ("operators", given)):
+        for operator in source if isinstance(source, Iterable) else [source]:
+            if not isinstance(operator, Operator):
+                raise TypeError(f"{origin}: {operator!r:.60} is not a training.Operator")
+            found[operator.name] = operator
+    return found
 
 
 def _entry_points(kind: str, failure: type[Exception]) -> Iterator[tuple[str, Any]]:
@@ -57,7 +59,12 @@ def _entry_points(kind: str, failure: type[Exception]) -> Iterator[tuple[str, An
 
 def _transformers_in(source: Any, origin: str) -> Iterator[Transformer]:
     if isinstance(source, type) and issubclass(source, Transformer):
-        source = source()
+        try:
+            source = source()
+        except Exception as error:
+            raise TransformerError(
+                f"{origin}: {source.__name__}() raised {type(error).__name__}: {error}"
+            ) from error
     if isinstance(source, Transformer):
         yield _checked(source)
     elif isinstance(source, (str, os.PathLike)):
@@ -66,7 +73,14 @@ def _transformers_in(source: Any, origin: str) -> Iterator[Transformer]:
         if not files or not path.exists():
             raise TransformerError(f"{path} is neither a Python file nor a folder that holds any")
         for file in files:
-            yield from _transformers_in(_listed_in(file), str(file))
+            yield from _transformers_in(_run(file), str(file))
+    elif isinstance(source, ModuleType):
+        if not hasattr(source, "TRANSFORMERS"):
+            where = getattr(source, "__file__", origin)
+            raise TransformerError(f"{where} must list its transformers in TRANSFORMERS")
+        yield from _transformers_in(source.TRANSFORMERS, origin)
+    elif isinstance(source, (set, frozenset)):
+        raise TransformerError(f"{origin}: a set has no fixed order; give a list")
     elif isinstance(source, Iterable) and not isinstance(source, bytes):
         for item in source:
             yield from _transformers_in(item, origin)
@@ -86,7 +100,7 @@ def _checked(transformer: Transformer) -> Transformer:
     raise TransformerError(f"transformer {transformer.name!r}: {fault}")
 
 
-def _listed_in(file: Path) -> Any:
+def _run(file: Path) -> ModuleType:
     name = f"allocator_plugin_{file.stem}_{abs(hash(file.resolve())):x}"
     spec = importlib.util.spec_from_file_location(name, file)
     if spec is None or spec.loader is None:
@@ -98,6 +112,4 @@ def _listed_in(file: Path) -> Any:
     except Exception as error:
         del sys.modules[name]
         raise TransformerError(f"{file} raised {type(error).__name__}: {error}") from error
-    if not hasattr(module, "TRANSFORMERS"):
-        raise TransformerError(f"{file} must list its transformers in TRANSFORMERS")
-    return module.TRANSFORMERS
+    return module

@@ -1,6 +1,6 @@
 """Checking a graph after an outside transformer, which may have edited it through onnx-ir."""
 
-from collections.abc import Hashable
+from collections.abc import Iterable
 
 import onnx_ir as ir
 
@@ -10,58 +10,58 @@ from allocator.training._graph.values import attributes_of, inputs_of, kind_of, 
 
 class Snapshot:
     def __init__(self, graph: Graph) -> None:
+        graph._prune()
         self._graph = graph
         self._nodes = {node: _summary(node) for node in graph.onnx}
-        self._inputs = list(graph.onnx.inputs)
-        self._outputs = _output_types(graph)
+        self._inputs = list(graph.onnx.inputs), _types(graph.onnx.inputs)
+        self._outputs, self._output_types = list(graph.onnx.outputs), _types(graph.onnx.outputs)
 
     def settle(self) -> bool:
         """Whether anything has changed. What has is built again, which checks and completes it."""
         graph = self._graph
-        if list(graph.onnx.inputs) != self._inputs:
+        if (list(graph.onnx.inputs), _types(graph.onnx.inputs)) != self._inputs:
             raise ValueError("the graph's inputs were changed")
-        if graph.onnx.num_nodes() != len(self._nodes):
-            has_changed = True
-        else:
-            has_changed = any(self._nodes.get(node) != _summary(node) for node in graph.onnx)
+        graph._prune()  # nodes that were tried and left unused are no change
+        changed = {node for node in graph.onnx if self._nodes.get(node) != _summary(node)}
+        is_rearranged = list(graph.onnx) != list(self._nodes)
+        has_changed = bool(changed) or is_rearranged or list(graph.onnx.outputs) != self._outputs
         if has_changed:
-            graph._prune()
-            graph.onnx.sort()
-            for node in [n for n in graph.onnx if self._nodes.get(n) != _summary(n)]:
-                self._rebuild(node)
-            for value in (x for node in graph.onnx for x in inputs_of(node)):
+            read = (value for node in graph.onnx for value in inputs_of(node))
+            for value in (*read, *graph.onnx.outputs):
                 self._require_source(value)
-        for value in graph.onnx.outputs:
-            self._require_source(value)
-        if _output_types(graph) != self._outputs:
+            graph.onnx.sort()
+            for node in graph:
+                if node in changed:
+                    self._rebuild(node)
+        if _types(graph.onnx.outputs) != self._output_types:
             raise ValueError("the graph's outputs were changed in number, shape or type")
         return has_changed
 
     def _rebuild(self, node: ir.Node) -> None:
         graph = self._graph
-        if node.graph is None:
-            return
-        inputs = [value and self._require_source(value) for value in node.inputs]
         graph.cursor, graph.origin = node, node.name or ""
-        outputs = graph.add_many(name_of(node), *inputs, **attributes_of(node))
-        graph.replace(node, outputs[: len(node.outputs)])
+        try:
+            outputs = graph.add_many(name_of(node), *node.inputs, **attributes_of(node))
+            graph.replace(node, outputs[: len(node.outputs)])
+        except Exception as error:
+            raise ValueError(f"at {name_of(node)} {graph.origin!r}, {error}") from error
 
-    def _require_source(self, value: ir.Value) -> ir.Value:
+    def _require_source(self, value: ir.Value) -> None:
         if (node := value.producer()) is not None and node.graph is self._graph.onnx:
-            return value
+            return
         if value.const_value is not None:
-            value.shape, value.dtype = (
-                ir.Shape(kind_of(value.const_value)[0]),
-                value.const_value.dtype,
-            )
-        elif not value.is_graph_input():
+            value.shape = ir.Shape(kind_of(value.const_value)[0])
+            value.dtype = value.const_value.dtype
+        elif not (value.is_graph_input() and value.graph is self._graph.onnx):
             raise ValueError(f"{value.name!r} is read, but nothing gives it")
-        return value
 
 
-def _summary(node: ir.Node) -> Hashable:
-    return name_of(node), node.inputs, tuple(node.attributes.values()).__repr__()
+def _summary(node: ir.Node) -> object:
+    """Values, tensors and attributes count by identity."""
+    values = [*inputs_of(node), *node.outputs]
+    contents = [value.const_value for value in values]
+    return name_of(node), tuple(node.inputs), [*node.attributes.values()], contents, _types(values)
 
 
-def _output_types(graph: Graph) -> list[object]:
-    return [(value.shape and value.shape.dims, value.dtype) for value in graph.onnx.outputs]
+def _types(values: Iterable[ir.Value]) -> list[object]:
+    return [(None if x.shape is None else x.shape.dims, x.dtype) for x in values]

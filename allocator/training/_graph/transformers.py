@@ -93,16 +93,15 @@ class Pipeline:
 
     def _apply(self, transformer: Transformer, graph: Graph) -> int:
         before = Snapshot(graph) if any(transformer is each for each in self._checked) else None
-        fault = "raised"
+        graph.origin, is_applied = transformer.name, False
         try:
             changes = int(transformer.apply(graph) or 0)
+            is_applied = True
             if before is not None:
-                fault = "broke the graph:"
                 changes = max(before.settle(), changes)
         except Exception as error:
-            raise TransformerError(
-                f"transformer {transformer.name!r} {fault} {type(error).__name__}: {error}"
-            ) from error
+            fault = "broke the graph" if is_applied else f"raised {type(error).__name__}"
+            raise TransformerError(f"transformer {transformer.name!r} {fault}: {error}") from error
         graph.cursor = None
         if changes:
             self.changes[transformer.name] += changes

@@ -38,13 +38,16 @@ def place(
 def _offer(
     graph: Graph, nodes: list[ir.Node], provider: Provider, claims: dict[ir.Node, Claim]
 ) -> None:
-    offered = set(nodes)
+    offered = {node: at for at, node in enumerate(nodes)}
     # Updates depend on each other through memory alone, so they keep their order, one by one.
     for subgraph in provider.subgraphs(graph, [node for node in nodes if node.outputs]):
-        if not subgraph.nodes or not offered.issuperset(subgraph.nodes):
+        members = set(subgraph.nodes)
+        if not members or not all(node in offered and node.outputs for node in members):
             raise ValueError(f"provider {provider.name!r} claimed nodes that were not on offer")
-        offered.difference_update(subgraph.nodes)
-        claims.update(dict.fromkeys(subgraph.nodes, Claim(provider, subgraph.nodes, subgraph)))
+        ordered = sorted(members, key=offered.__getitem__)
+        for node in ordered:
+            del offered[node]
+        claims.update(dict.fromkeys(ordered, Claim(provider, ordered, subgraph)))
     for node in nodes:
         if node in offered and (kernel := provider.kernel(node, graph.operators[name_of(node)])):
             claims[node] = Claim(provider, [node], kernel)
@@ -71,10 +74,18 @@ def _in_order(nodes: Sequence[ir.Node], claims: dict[ir.Node, Claim]) -> list[Cl
             awaited[follower].remove(at)
             if not awaited[follower]:
                 heapq.heappush(ready, follower)
-    for at, others in awaited.items():
-        if others and len((claim := claims[nodes[at]]).nodes) > 1:
-            raise ValueError(
-                f"provider {claim.provider.name!r} claimed a subgraph that a path leaves and "
-                f"enters again, at {nodes[at].name!r}"
-            )
+    if len(ordered) < len(awaited):
+        culprit = next(c for at in _cycle_in(awaited) if len((c := claims[nodes[at]]).nodes) > 1)
+        raise ValueError(
+            f"provider {culprit.provider.name!r} claimed a subgraph that a path leaves and "
+            f"enters again, at {culprit.nodes[-1].name!r}"
+        )
     return ordered
+
+
+def _cycle_in(awaited: dict[int, set[int]]) -> list[int]:
+    """Claims that wait for each other, without those that only wait for them."""
+    path = [next(at for at, others in awaited.items() if others)]
+    while (at := min(awaited[path[-1]])) not in path:
+        path.append(at)
+    return path[path.index(at) :]
