@@ -1,5 +1,7 @@
 """Trains ONNX models and torch modules in one planned slab. It needs the `train` extra."""
 
+from typing import TYPE_CHECKING, Any
+
 try:
     from allocator.training._trainer import Trainer
 except ModuleNotFoundError as _error:
@@ -21,17 +23,37 @@ from allocator.training._optimizers import SGD, AdamW
 from allocator.training._providers.provider import Provider, Subgraph
 from allocator.training._tape import Tape
 from allocator.training._tensor import Tensor
+from allocator.training._torch.errors import ExportError
+from allocator.training._torch.planned.fallback import Fallback, FallbackWarning
+
+if TYPE_CHECKING:
+    from allocator.training._torch.planned.module import PlannedModule, Report, report
+else:
+
+    def __getattr__(name: str) -> Any:
+        """What needs PyTorch is imported when it is first asked for."""
+        if name not in ("PlannedModule", "Report", "report"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from allocator.training._torch.planned import module
+
+        return getattr(module, name)
+
 
 __all__ = [
     "SGD",
     "AdamW",
     "Arrays",
     "Explanation",
+    "ExportError",
+    "Fallback",
+    "FallbackWarning",
     "Graph",
     "Kernel",
     "Operator",
+    "PlannedModule",
     "Provider",
     "ProviderUnavailableError",
+    "Report",
     "Rule",
     "Subgraph",
     "Tape",
@@ -41,4 +63,5 @@ __all__ = [
     "TransformerError",
     "UnsupportedOperatorError",
     "no_gradient",
+    "report",
 ]

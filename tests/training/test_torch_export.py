@@ -14,15 +14,14 @@ from torch import nn
 from torch.nn import functional as F
 
 from allocator.training._torch import calls, dropout
-from allocator.training._torch.export import (
-    export,
-)
+from allocator.training._torch.export import export
 
 # Whole models
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", torch_models.NAMES)
-@pytest.mark.parametrize("first", [(1, 6), pytest.param((4, 4), marks=pytest.mark.full)])
+@pytest.mark.parametrize("first", [(1, 6), (4, 4)])
 def test_one_export_serves_every_batch_and_length(name, first):
     module = torch_models.make(name)
     exported = export(module, (), torch_models.batch(name, *first))
@@ -33,7 +32,7 @@ def test_one_export_serves_every_batch_and_length(name, first):
     assert exported.model.opset_imports[""] == 20
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", [pytest.param("gpt2", marks=pytest.mark.full), "llama"])
 def test_decoder_takes_a_tensor_count_and_leaves_out_its_default_cache(name):
     module, batch = torch_models.make(name), torch_models.batch(name)
     assert module.config.use_cache
@@ -42,11 +41,14 @@ def test_decoder_takes_a_tensor_count_and_leaves_out_its_default_cache(name):
     assert exported.outputs == ("loss", "logits")
     result = exported.rebuild([torch.zeros(()), torch.ones(1)])
     assert type(result) is type(module(**batch))
-    assert (result.loss, result[1], result.past_key_values) == (0, 1, None)
+    assert (result.loss, result[1]) == (0, 1)
+    with pytest.raises(AttributeError, match="pass use_cache=True"):
+        module(batch["input_ids"], past_key_values=result.past_key_values)
     assert "Cache" in refusal(module, **batch, use_cache=True)
 
 
-@pytest.mark.parametrize("name", ["gpt2", pytest.param("llama", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.parametrize("options", [{}, {"use_cache": False, "output_hidden_states": True}])
 def test_text_model_exports_without_a_mask_and_with_its_ids_as_labels(name, options):
     module, ids = torch_models.make(name), torch_models.batch(name)["input_ids"]
@@ -80,16 +82,6 @@ def test_unused_state_is_left_out_and_plain_tensors_are_not_state():
     assert (exported.parameters, exported.buffers) == (("used.weight", "used.bias"), ())
     assert len(exported.model.graph.initializers) == 3
     assert_same(exported, module, randn(4, 2))
-
-
-def test_given_forward_is_traced_in_place_of_the_subclass_that_wraps_it():
-    module = nn.Linear(2, 3)
-    module.__class__ = type("Wrapper", (nn.Linear,), {"forward": lambda self, *args: 1 / 0})
-    module.register_forward_hook(lambda *args: None)
-    exported = export(module, (randn(4, 2),), {}, forward=nn.Linear.forward)
-    assert exported.inputs == ("input",)
-    expected = nn.Linear.forward(module, randn(5, 2))
-    torch.testing.assert_close(run(exported, randn(5, 2))["output"], expected)
 
 
 # Calls
@@ -242,7 +234,6 @@ def test_export_leaves_the_module_and_the_random_state_alone():
     x, state, random = randn(4, 3), copy.deepcopy(module.state_dict()), torch.get_rng_state()
     pending = module[0](x).square().sum()
     export(module, (x,), {})
-    dropout.eager_rates(module, (x,), {})
     torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random)
     assert not torch.compiler.is_compiling()
@@ -252,16 +243,23 @@ def test_export_leaves_the_module_and_the_random_state_alone():
 # Dropout
 
 
+def eager_rates(module, args, kwargs):
+    with dropout.Suppressed() as suppressed:
+        module(*args, **kwargs)
+    return suppressed.rates()
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "count"),
     [("mlp", 1), ("distilbert", 6), ("gpt2", 7), ("bert", 7), ("vit", 7), ("llama", 2)],
 )
 def test_every_dropout_is_active_at_its_rate_in_training_and_absent_otherwise(name, count):
     module, batch = torch_models.make(name, dropout=0.3), torch_models.batch(name)
-    rates = dropout.graph_rates(export(module, (), batch).model)
-    assert rates == dropout.eager_rates(module, (), batch) == [0.3] * count
+    rates = dropout.graph_rates(export(module, (), batch).model.graph)
+    assert rates == eager_rates(module, (), batch) == [0.3] * count
     assert not nodes(export(module.eval(), (), batch), "Dropout")
-    assert dropout.eager_rates(module, (), batch) == []
+    assert eager_rates(module, (), batch) == []
 
 
 def test_dropouts_of_one_tensor_stay_apart_and_attention_drops_too():
@@ -270,5 +268,5 @@ def test_dropouts_of_one_tensor_stay_apart_and_attention_drops_too():
         return F.dropout(x, 0.5) + F.dropout(x, 0.5) + F.dropout2d(attended, 0.1)
 
     module, args = Calling(function), (randn(2, 2, 3, 4),)
-    rates = dropout.graph_rates(export(module, args, {}).model)
-    assert rates == dropout.eager_rates(module, args, {}) == [0.1, 0.2, 0.5, 0.5]
+    rates = dropout.graph_rates(export(module, args, {}).model.graph)
+    assert rates == eager_rates(module, args, {}) == [0.1, 0.2, 0.5, 0.5]

@@ -8,13 +8,23 @@ from typing import Any
 
 import torch
 
-from allocator.training._torch.errors import ExportError
+from allocator.training._torch.errors import StructureError
 
 # (Tensor, dtype, rank), (type, constant, None) or (type, keys, children). Plain tuples, because
 # one is built and hashed at every step.
 Structure = tuple[Any, Any, Any]
 
 _CONSTANTS = (type(None), int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
+
+
+class OmittedCache:
+    """Takes the place of a decoder's cache. With None there, a loop that feeds the cache back
+    would go on without its past and without a word."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"a planned step computes no cache, so this one has no {name}: pass use_cache=True"
+        )
 
 
 def flatten_call(
@@ -25,7 +35,7 @@ def flatten_call(
 
 
 def flatten(tree: Any, dropped: tuple[type, ...] = ()) -> tuple[list[torch.Tensor], Structure]:
-    """Returns the tensors in `tree` and its structure, with None for instances of `dropped`."""
+    """Returns the tensors in `tree` and its structure, without the caches of types `dropped`."""
     leaves: list[torch.Tensor] = []
     return leaves, _describe(tree, leaves, dropped)
 
@@ -42,12 +52,12 @@ def _describe(item: Any, leaves: list[torch.Tensor], dropped: tuple[type, ...]) 
     elif isinstance(item, Mapping):
         keys, children = tuple(item), item.values()
     elif isinstance(item, dropped):
-        return type(None), None, None
+        return OmittedCache, None, ()
     elif dataclasses.is_dataclass(item):
         keys = tuple(field.name for field in dataclasses.fields(item))
         children = [getattr(item, key) for key in keys]
     else:
-        raise ExportError(
+        raise StructureError(
             f"forward takes or returns a {type(item).__name__}; a graph can hold only tensors and "
             "constants, in tuples, lists, dicts and dataclasses"
         )
@@ -63,6 +73,8 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     kind, detail, children = structure
     if kind is torch.Tensor:
         return next(leaves)
+    if kind is OmittedCache:
+        return OmittedCache()
     if children is None:
         return detail
     items = [_build(child, leaves) for child in children]

@@ -1,5 +1,7 @@
 """Why a module has no graph."""
 
+from collections.abc import Callable
+
 _LONGEST_REASON = 300
 
 
@@ -14,3 +16,14 @@ class ExportError(RuntimeError):
 
 class UnsupportedOperatorError(ExportError):
     """The module uses a PyTorch operator, or a form of one, that has no translation."""
+
+
+class StructureError(ExportError):
+    """An argument or a result holds something other than tensors and constants."""
+
+
+class HookError(ExportError):
+    """The module has a hook, which the steps of a graph would not call."""
+
+    #: Whether it is still there.
+    is_registered: Callable[[], bool] | None = None

@@ -1,16 +1,15 @@
 """A torch module as an ONNX training graph."""
 
+import dataclasses
 import sys
 import threading
-import types
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 from torch import Tensor, nn
 
-from allocator.training._torch import calls, refusals
+from allocator.training._torch import calls, dropout, refusals
 from allocator.training._torch.assembly import Assembly
 from allocator.training._torch.builder import DOMAIN
 from allocator.training._torch.errors import ExportError, UnsupportedOperatorError
@@ -24,13 +23,14 @@ __all__ = [
     "Exported",
     "UnsupportedOperatorError",
     "export",
+    "one_at_a_time",
     "without_stop_gradients",
 ]
 
-_one_at_a_time = threading.RLock()  # an export changes settings of the whole process
+one_at_a_time = threading.RLock()  # an export changes settings of the whole process
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Exported:
     """A module's graph, for calls with the same `key` and with shapes that it `accepts`."""
 
@@ -40,8 +40,10 @@ class Exported:
     inputs: tuple[str, ...]  # in the order of the call's leaves
     outputs: tuple[str, ...]  # in the order of the result's leaves
     updates: dict[str, str]  # a buffer, and the further output that is its value after the step
+    dropout_rates: list[float]  # sorted, with those whose results nothing reads
     key: calls.Structure
     _result: calls.Structure
+    _dropped: tuple[type, ...]
     _guards: Guards
 
     flatten = staticmethod(calls.flatten_call)
@@ -54,25 +56,37 @@ class Exported:
         """What forward returns, with `leaves`, in the order of `outputs`, for its tensors."""
         return calls.rebuild(self._result, leaves)
 
+    def leaves_of(self, result: Any) -> list[Tensor]:
+        """The inverse of `rebuild`."""
+        leaves, structure = calls.flatten(result, self._dropped)
+        if structure != self._result:
+            raise ExportError("forward returns something else than it did when it was traced")
+        return leaves
+
+    def without_dropout(self) -> "Exported":
+        model = self.model.clone()
+        for node in model.graph:
+            if node.op_type == "Dropout":
+                node.resize_inputs(1)  # without a training mode it does nothing
+        return dataclasses.replace(self, model=model, dropout_rates=[])
+
 
 def export(
     module: nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     *,
-    forward: Callable[..., Any] | None = None,
+    own_hooks_run: bool = False,
 ) -> Exported:
     """Traces `module(*args, **kwargs)` in its present training flags, silently and without effect.
 
-    `forward` is an unbound function to trace in place of the module's own. Whoever passes it is
-    taken to be inside the module's call already, so hooks on the module itself are not refused.
+    `own_hooks_run` is for a caller that is inside the module's call already, and within autograd.
     """
-    bound = module.forward if forward is None else types.MethodType(forward, module)
-    with _one_at_a_time, quiet():
+    with one_at_a_time, quiet():
         try:
-            refusals.refuse_hooks(module, own_hooks_run=forward is not None)
+            refusals.refuse_hooks(module, own_hooks_run=own_hooks_run)
             _refuse_cumulative_averages(module)
-            return _most_general(module, bound, args, kwargs)
+            return _most_general(module, module.forward, args, kwargs)
         except ExportError:
             raise
         except Exception as error:
@@ -126,11 +140,13 @@ def _trace(
     args, kwargs = calls.rebuild(key, stand_ins)
     snapshot = Snapshot(module)
     with snapshot.restored():
-        with tracer.tracing():
+        with refusals.refusing_python_randomness(), tracer.tracing():
             result = forward(*args, **kwargs)
         snapshot.refuse_side_effects()
         buffers_after = dict(module.named_buffers(remove_duplicate=False))
-    results, structure = calls.flatten(result, dropped=_unwanted_caches(kwargs))
+    dropped = _unwanted_caches(kwargs)
+    results, structure = calls.flatten(result, dropped)
+    rates = dropout.graph_rates(tracer.builder.graph)
 
     assembly = Assembly(module, tracer)
     inputs = assembly.name_inputs(calls.input_names(forward, key), stand_ins)
@@ -141,9 +157,8 @@ def _trace(
         assembly.used(module.named_parameters()),
         assembly.used(module.named_buffers()),
     )
-    return Exported(
-        model, parameters, buffers, inputs, outputs, updates, key, structure, symbols.guards()
-    )
+    names = parameters, buffers, inputs, outputs, updates
+    return Exported(model, *names, rates, key, structure, dropped, symbols.guards())
 
 
 def _unwanted_caches(kwargs: dict[str, Any]) -> tuple[type, ...]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from allocator.training._torch.builder import Builder
 from allocator.training._torch.errors import UnsupportedOperatorError
+from allocator.training._torch.movement import from_start
 from allocator.training._torch.translations import Operand, translates, typed
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -187,7 +188,7 @@ def _embedding(
         raise UnsupportedOperatorError(
             "embeddings with sparse or scale_grad_by_freq are not supported"
         )
-    rows = g.op("Gather", table.value, ids.value, axis=0)
+    rows = g.op("Gather", table.value, from_start(g, ids, table, 0), axis=0)
     if padding < 0:
         return rows
     is_padding = g.op("Equal", ids.value, g.constant(padding, ids.like.dtype))

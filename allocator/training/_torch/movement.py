@@ -120,15 +120,25 @@ def _lower_triangle(g: Builder, out: Tensor, x: Operand, diagonal: Size = 0) -> 
     return g.op("Trilu", x.value, g.scalar(diagonal, torch.int64), upper=0)
 
 
+def from_start(g: Builder, index: Operand, x: Operand, dim: int) -> ir.Value:
+    """ONNX counts a negative index from the end. Where PyTorch refuses one, it is moved out of
+    range by the length of the axis."""
+    dtype = index.like.dtype
+    beyond = g.op("Sub", index.value, g.scalar(x.like.shape[dim] if x.like.ndim else 1, dtype))
+    return g.op("Where", g.op("Less", index.value, g.constant(0, dtype)), beyond, index.value)
+
+
 @translates("gather")
 def _gather(g: Builder, out: Tensor, x: Operand, dim: int, index: Operand, **_: Any) -> ir.Value:
-    return g.op("GatherElements", x.value, index.value, axis=dim)
+    return g.op("GatherElements", x.value, from_start(g, index, x, dim), axis=dim)
 
 
 @translates("index_select")
 def _index_select(g: Builder, out: Tensor, x: Operand, dim: int, index: Operand) -> ir.Value:
-    indices = index.value if index.like.ndim else g.reshape(index.value, [1])
-    return g.op("Gather", x.value, indices, axis=dim)
+    indices = from_start(g, index, x, dim)
+    return g.op(
+        "Gather", x.value, indices if index.like.ndim else g.reshape(indices, [1]), axis=dim
+    )
 
 
 @translates("index.Tensor _unsafe_index")

@@ -28,7 +28,7 @@ class Snapshot:
         for prefix, module, before in self._modules:
             for name, now in vars(module).items():
                 old = before.get(name)
-                counts = type(old) in (int, float) and now is not old and now != old
+                counts = type(old) in (bool, int, float) and now is not old and now != old
                 if counts or (name != "_buffers" and _holds_result(now)):
                     raise ExportError(
                         f"forward sets the attribute {f'{prefix}.{name}'.lstrip('.')}, which a "

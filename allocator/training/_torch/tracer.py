@@ -101,7 +101,7 @@ class Tracer(TorchDispatchMode):
             like = self._fakes.from_tensor(tensor, static_shapes=True)
         data = TorchTensor(tensor)
         value = ir.Value(type=ir.TensorType(data.dtype), shape=data.shape, const_value=data)
-        traced = Traced(like, value, isinstance(tensor, torch.nn.Parameter))
+        traced = Traced(like, value, isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad)
         self._traced[id(tensor)] = tensor, traced
         self._traced[id(like)] = like, traced
         self.held.append((tensor, traced, value))
