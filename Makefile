@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 CLIENTS ?= .venv-clients
+MIGRAPHX ?= build/migraphx
 VENDOR ?= cuda
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -13,7 +14,7 @@ NATIVE := $(shell find allocator bench examples include src tests -name build -p
 	\( -name '*.[ch]' -o -name '*.[ch]pp' \) -print)
 CYTHON := $(shell find allocator examples -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: demo build test test-full test-clients test-gpu lint format bench clean
+.PHONY: demo build test test-full test-clients test-migraphx test-gpu lint format bench clean
 
 demo: build
 	$(BIN)/allocator compare --repeat 3 examples/option_prices.py
@@ -23,12 +24,16 @@ build: $(VENV)/.built
 test: build $(VENV)/.tools
 	$(BIN)/pytest --numprocesses 2
 
-test-full: test
+test-full: test test-migraphx
 	$(BIN)/pytest -m full --timeout 3600
 
 # The GPU builds of PyTorch and CuPy, on the simulator. They take 6 GB, in their own environment.
 test-clients: build $(CLIENTS)/.tools
 	PYTHONPATH=$(CURDIR) $(CLIENTS)/bin/pytest -m clients tests/clients
+
+# The real MIGraphX's `ref` target, on the CPU. It is unpacked from Debian sid, so this needs apt.
+test-migraphx: build $(VENV)/.tools $(MIGRAPHX)/.fetched
+	sh tests/migraphx/run.sh $(MIGRAPHX) $(BIN)/python -m pytest -m migraphx tests/migraphx
 
 # On hardware. VENDOR is cuda or rocm.
 test-gpu: build $(VENV)/.tools
@@ -88,4 +93,8 @@ $(CLIENTS)/.tools: requirements-clients.txt
 	$(PYTHON) -m venv $(CLIENTS)
 	$(CLIENTS)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
 		--requirement $<
+	touch $@
+
+$(MIGRAPHX)/.fetched: tests/migraphx/fetch.sh
+	sh $< $(MIGRAPHX)
 	touch $@

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from allocator.training._graph.graph import Graph
+from allocator.training._graph.request import LOSS
 from allocator.training._graph.values import ancestors, name_of
 from allocator.training._providers.migraphx.operators import is_supported
 
@@ -14,12 +15,16 @@ _VIEWS = ("Expand", "Reshape", "Slice", "Transpose", "allocator.StopGradient")
 
 
 def groups_among(graph: Graph, offered: Sequence[ir.Node]) -> list[list[ir.Node]]:
-    """As few groups as can be, of the forward nodes that nothing being trained leads to."""
+    """As few groups as can be, of the forward nodes that nothing being trained leads to.
+
+    A built-in loss is left whole: the pieces that could be claimed are not worth a journey.
+    """
     forward, varying = ancestors(graph._outputs("output", "weight").values()), graph.varying()
     chosen = [
         node
         for node in offered
-        if node in forward and varying.isdisjoint(node.outputs) and is_supported(node)
+        if node in forward and node.name != LOSS
+        if varying.isdisjoint(node.outputs) and is_supported(node)
     ]
     if not chosen:
         return []

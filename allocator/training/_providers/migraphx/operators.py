@@ -39,11 +39,11 @@ _MOST_SPATIAL_AXES = 3
 
 def is_supported(node: ir.Node) -> bool:
     operator, inputs = name_of(node), inputs_of(node)
-    if operator not in _FORMS or any(0 in shape_of(x) for x in (*inputs, *node.outputs)):
+    if operator not in _FORMS:
         return False
     computed = [*node.outputs, *inputs[: _TYPED_INPUTS.get(operator)]]
     allowed = ("float32", "bool") if operator in _ALSO_ON_BOOL else ("float32",)
-    if any(dtype_of(x).name not in allowed for x in computed):
+    if any(dtype_of(x).name not in allowed or 0 in shape_of(x) for x in computed):
         return False
     return operator not in _CONDITIONS or _CONDITIONS[operator](*node.inputs, **attributes_of(node))
 
@@ -134,8 +134,8 @@ def _checked(model: Model, node: ir.Node, indices: Value, size: int) -> str:
 
     In float32 a bad index stays bad, which in a narrower integer it might not.
     """
-    add, flat = model.add, model.reshape(model.name_of(indices), [math.prod(shape_of(indices))])
-    given = add("Cast", flat, to=TensorProto.FLOAT)
+    add = model.add
+    given = model.reshape(_as_float(model, indices), [math.prod(shape_of(indices))])
     extremes = add("Concat", add("ReduceMin", given, [0]), add("ReduceMax", given, [0]), axis=0)
     extremes = add("Cast", _between(model, extremes, -(2.0**62), 2.0**62), to=TensorProto.INT64)
     model.checks.append(Check(extremes, range(-size, size), f"in {node.name!r}, index"))
@@ -155,11 +155,21 @@ def _clip(
     return name if high is None else model.add("Min", name, model.name_of(high))
 
 
+def _cast(model: Model, node: ir.Node, x: Value, *, to: int) -> str:
+    """MIGraphX drops a conversion that another follows, even one to bool."""
+    add, number = model.add, _as_float(model, x)
+    if to == TensorProto.FLOAT:
+        return number
+    return add("Or", add("Greater", add("Abs", number), 0), add("IsNaN", number))
+
+
+def _as_float(model: Model, x: Value) -> str:
+    name = model.name_of(x)
+    return name if dtype_of(x) == np.float32 else model.add("Cast", name, to=TensorProto.FLOAT)
+
+
 def _power(model: Model, node: ir.Node, x: Value, exponent: Value) -> str:
-    name = model.name_of(exponent)
-    if dtype_of(exponent) != np.float32:
-        name = model.add("Cast", name, to=TensorProto.FLOAT)
-    return model.add("Pow", model.name_of(x), name)
+    return model.add("Pow", model.name_of(x), _as_float(model, exponent))
 
 
 def _gelu(model: Model, node: ir.Node, x: Value, *, approximate: str = "none") -> str:
@@ -257,8 +267,8 @@ def _pool(
 
 # Equal and its kin are missing because MIGraphX's takes neighbouring floats for equal.
 _PLAIN = """
-    Abs Add And Cast Concat Cos Div Erf Exp Gemm Greater IsNaN Less Log MatMul Max Min Mul Neg Not
-    Or Reciprocal Relu Sigmoid Sin Sqrt Sub Tanh Transpose Where
+    Abs Add And Concat Cos Div Erf Exp Gemm Greater IsNaN Less Log MatMul Max Min Mul Neg Not Or
+    Reciprocal Relu Sigmoid Sin Sqrt Sub Tanh Transpose Where
 """
 _REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 _FORMS: dict[str, Form] = {
@@ -268,6 +278,7 @@ _FORMS: dict[str, Form] = {
     **dict.fromkeys(("BatchNormalization", "allocator.BatchNorm"), _batch_norm),
     **dict.fromkeys(("AveragePool", "MaxPool"), _pool),
     **dict.fromkeys(("Reshape", "allocator.StopGradient"), _reshape),
+    "Cast": _cast,
     "Clip": _clip,
     "Conv": _conv,
     "Expand": _expand,
