@@ -82,7 +82,8 @@ def time_steps(arguments, model, threads):
 
 def count_memory(contenders, model):
     reports = {}
-    for name in ["eager", *(each for each in contenders if ":" in each)]:
+    checkpointing = ["checkpointing"] if model in ("distilbert", "gpt2") else []
+    for name in ["eager", *checkpointing, *(each for each in contenders if ":" in each)]:
         with serving(name, model, 1, "count") as step:
             reports[name] = report = [step() for _ in range(WARM_UP + 1)][-1]
         ratio = report["transient_mib"] / reports["eager"]["transient_mib"]

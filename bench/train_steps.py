@@ -48,6 +48,8 @@ def start(contender, module, facts):
         return in_trainer(module, providers.split("+"), facts)
     if kind == "planned":
         module = training.PlannedModule(module, providers=providers.split("+"), fallback=False)
+    if kind == "checkpointing":
+        module.net.gradient_checkpointing_enable()
     return in_pytorch(torch.compile(module) if kind == "compile" else module)
 
 

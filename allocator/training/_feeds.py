@@ -1,5 +1,6 @@
 """Checking what a caller feeds against what the model declares, and converting it."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -37,11 +38,18 @@ def address_of(fed: Fed) -> int:
     return fed.buffer.ptr if isinstance(fed, Resident) else fed.ctypes.data
 
 
+def borrowed(given: Any) -> Buffer:
+    if (torch := sys.modules.get("torch")) and isinstance(given, torch.Tensor):
+        with torch.cuda.device_of(given):  # it exports only from the current device
+            return from_dlpack(given.detach().contiguous())
+    return from_dlpack(given)
+
+
 def _on_gpu(name: str, given: Any) -> Resident | None:
     locate = getattr(given, "__dlpack_device__", None)
     if locate is None or isinstance(given, np.ndarray) or locate()[0] not in _DLPACK_GPUS:
         return None
-    buffer = from_dlpack(given.detach().contiguous() if hasattr(given, "detach") else given)
+    buffer = borrowed(given)
     found = Resident(buffer, buffer.shape, np.dtype(buffer.dtype))
     steps = zip(found.shape, buffer.strides, dense_strides(found.shape), strict=True)
     if any(length > 1 and step != plain * found.dtype.itemsize for length, step, plain in steps):
