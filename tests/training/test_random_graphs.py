@@ -12,8 +12,7 @@ SEEDS = [*QUICK, *(pytest.param(seed, marks=pytest.mark.full) for seed in LONG)]
 SETTINGS = [{}, {}, {"clip_norm": 0.5}, {"accumulate": 2}, {}]
 
 
-def trainer_for(graph, seed, **options):
-    optimizer = training.AdamW(lr=0.01) if seed % 2 else training.SGD(lr=1e-3, momentum=0.9)
+def trainer_for(graph, seed, optimizer, **options):
     providers = list(PROVIDERS.values())[seed % len(PROVIDERS)]
     options |= {"providers": providers, "seed": seed, "debug": True, "plugins": False}
     return training.Trainer(graph.model(), optimizer, **options)
@@ -22,8 +21,10 @@ def trainer_for(graph, seed, **options):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_planned_memory_gives_the_bits_of_unshared_memory(seed):
     graph, settings = RandomGraph(seed), SETTINGS[seed % len(SETTINGS)]
+    optimizer = training.AdamW(lr=0.01) if seed % 2 else training.SGD(lr=1e-3, momentum=0.9)
     planned, unshared = (
-        trainer_for(graph, seed, share_memory=s, **settings) for s in (True, False)
+        trainer_for(graph, seed, optimizer, share_memory=share, **settings)
+        for share in (True, False)
     )
     for _ in range(4):
         np.testing.assert_equal(planned.step(graph.case.feeds), unshared.step(graph.case.feeds))
@@ -31,12 +32,14 @@ def test_planned_memory_gives_the_bits_of_unshared_memory(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_gradients_are_pytorchs(seed):
+def test_a_step_moves_the_weights_by_pytorchs_gradients(seed):
+    """The step is a large one, so that it shows if a weight is read after its update."""
     graph = RandomGraph(seed)
-    trainer = trainer_for(graph, seed)
+    case, trainer = graph.case, trainer_for(graph, seed, training.SGD(lr=1))
     if graph.masks:
-        outputs = trainer.evaluate(graph.case.feeds)
+        outputs = trainer.evaluate(case.feeds)
         graph.masks.update({name: outputs[name] for name in graph.masks})
-    found, (_, expected) = trainer.gradients(graph.case.feeds), graph.case.expected()
-    ours, theirs = ([each[name].ravel() for name in expected] for each in (found, expected))
-    assert_close(np.concatenate(ours), np.concatenate(theirs), graph.case.body, tolerance=5e-4)
+    trainer.step(case.feeds)
+    after, (_, expected) = trainer.parameters, case.expected()
+    moves = np.concatenate([(case.parameters[name] - after[name]).ravel() for name in expected])
+    assert_close(moves, np.concatenate([x.ravel() for x in expected.values()]), case.body, 5e-4)
