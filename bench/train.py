@@ -2,7 +2,7 @@
 
 Each contender is a live process that takes turns with an eager one, in shuffled order. A ratio is
 the median of the paired ratios, so a drifting machine cancels out. Transient memory is counted in
-a run of its own, with every tensor on our arena: the peak, less weights, optimizer state and inputs.
+a run of its own, with every tensor on our arena: the peak, less weights, state and inputs.
 """
 
 import argparse

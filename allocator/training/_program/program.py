@@ -76,7 +76,8 @@ def compile_program(model: Model, request: Request, options: Options) -> Program
         backward, repeated = recomputation.calls, recomputation.repeated
         # What only the backward pass read, and now computes itself, is dead in the forward pass.
         forward, commit, backward = without_dead_calls([forward, commit, backward])
-    backward = hoist(backward)
+    if options.share_memory:
+        backward = hoist(backward)
     memory = Memory([forward, commit, backward], options.share_memory)
     if options.debug:
         for plan in memory.plans.values():
