@@ -36,8 +36,10 @@ test-migraphx: build $(VENV)/.tools $(MIGRAPHX)/.fetched
 	sh tests/migraphx/run.sh $(MIGRAPHX) $(BIN)/python -m pytest -m migraphx tests/migraphx
 
 # On hardware. VENDOR is cuda or rocm.
-test-gpu: build $(VENV)/.tools
+test-gpu: build $(VENV)/.tools build/cupy-$(VENDOR)
 	ALLOCATOR_TEST_GPU=$(VENDOR) $(BIN)/pytest tests/gpu
+	ALLOCATOR_TEST_GPU=$(VENDOR) PYTHONPATH=build/cupy-$(VENDOR) $(BIN)/pytest -m '' \
+		tests/training/test_gpu_steps.py
 	$(BIN)/python bench/gpu.py bench/traces --real --vendor $(VENDOR)
 ifeq ($(VENDOR),cuda)
 	$(MAKE) $(CLIENTS)/.tools
@@ -71,6 +73,11 @@ bench: build $(VENV)/.tools
 	$(BIN)/python bench/gpu.py bench/traces
 	$(BIN)/python bench/programs.py $(FIND_PEERS)
 	$(BIN)/python bench/plans.py $(if $(DATA),--data=$(DATA))
+	$(BIN)/python bench/train.py
+	$(BIN)/python bench/train.py --ragged --no-memory --models distilbert gpt2 \
+		--contenders planned:dnnl+cpu
+	$(BIN)/python bench/train_products.py
+	$(BIN)/python bench/train_overheads.py
 
 clean:
 	rm -rf build *.egg-info $(VENV)/.built
@@ -88,6 +95,12 @@ $(VENV)/.tools: $(VENV)/.base
 $(VENV)/.built: $(VENV)/.base $(SOURCES)
 	$(PIP) --no-build-isolation --no-deps --editable .
 	touch $@
+
+# Beside the environment, whose other tests need CuPy to be missing.
+build/cupy-cuda: CUPY = cupy-cuda13x[ctk]
+build/cupy-rocm: CUPY = cupy-rocm-7-0
+build/cupy-%: | $(VENV)/.base
+	$(PIP) --constraint requirements.txt --target $@ '$(CUPY)'
 
 $(CLIENTS)/.tools: requirements-clients.txt
 	$(PYTHON) -m venv $(CLIENTS)
