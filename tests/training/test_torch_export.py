@@ -8,7 +8,7 @@ import runpy
 import pytest
 import torch
 import torch_models
-from exported_graphs import Calling, assert_same, nodes, randn, refusal, run
+from exported_graphs import Calling, assert_same, nodes, randn, refusal
 from support import ROOT
 from torch import nn
 from torch.nn import functional as F

@@ -12,22 +12,19 @@ from allocator.training._torch.planned.step import Step
 from allocator.training._torch.planned.watch import kind_of
 
 
-def run(
-    step: Step, tensors: Sequence[Tensor], lock: threading.RLock, report: Callable[[Obstacle], None]
+def record(
+    step: Step,
+    tensors: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    lock: threading.RLock,
+    report: Callable[[Obstacle], None],
 ) -> Sequence[Tensor]:
-    """The outputs. `report` hears of a backward pass that needs PyTorch, and may forbid it."""
-    capture, dense = step.capture, [x.contiguous() for x in tensors]
-    outputs: Sequence[Tensor]
+    """The outputs of a forward pass that has run, with the step's backward pass behind them.
+
+    `report` hears of a backward pass that needs PyTorch, and may forbid it.
+    """
     if step.request.wanted:
-        outputs = Planned.apply(step, lock, report, *dense)  # type: ignore[no-untyped-call]
-    else:
-        outputs = step.forward(dense)
-    for at in capture.updated:
-        if dense[at] is not tensors[at]:
-            tensors[at].data.copy_(dense[at])
-        # PyTorch's batch norm hides its own updates from autograd too.
-        if capture.ports[at].name in capture.exported.updates:
-            torch.autograd.graph.increment_version(tensors[at])
+        return Planned.apply(step, outputs, lock, report, *tensors)  # type: ignore[no-untyped-call, no-any-return]
     return outputs
 
 
@@ -36,11 +33,11 @@ class Planned(torch.autograd.Function):
     def forward(
         ctx: Any,
         step: Step,
+        outputs: Sequence[Tensor],
         lock: threading.RLock,
         report: Callable[[Obstacle], None],
         *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
-        outputs = step.forward(tensors)
         saved = [step.before.get(at, x) for at, x in enumerate(tensors)]
         ctx.step, ctx.lock, ctx.report, ctx.is_first = step, lock, report, True
         ctx.kinds = [kind_of(x)[:3] for x in saved]
@@ -63,11 +60,11 @@ class Planned(torch.autograd.Function):
             if seeds and torch.is_grad_enabled():
                 gradients = _differentiable_gradients(step, tensors, seeds, ctx.report)
             elif seeds:
-                gradients = step.backward([x.contiguous() for x in tensors], seeds)
+                gradients = step.backward(tensors, seeds)
                 if ctx.is_first:
                     step.capture.seeds, ctx.is_first = tuple(seeds), False
         pairs = zip(gradients, tensors, strict=True)
-        return None, None, None, *(None if dx is None else dx.to(x.device) for dx, x in pairs)
+        return (None,) * 4 + tuple(None if dx is None else dx.to(x.device) for dx, x in pairs)
 
 
 def _differentiable_gradients(

@@ -26,9 +26,10 @@ from allocator.training._torch.source import model_of
 _TOLERANCE = 5e-3
 #: Rounding flips the signs of a few of a ReLU's inputs, which moves gradients by about 1e-2.
 _TOLERANCE_AT_KINKS = 0.15
-#: A gradient that is mathematically zero is noise, up to this much of the largest gradient.
-_NOISE = 1e-3
-_TINY_VALUE, _TINY_GRADIENT = 1e-5, 1e-6
+#: Of the largest gradient. An error below it is not looked into.
+_NEGLIGIBLE = 1e-4
+_OTHER_SCALE, _NOISE_MARGIN = 0.7, 30
+_TINY_VALUE, _TINY_GRADIENT = 1e-5, 1e-7
 #: Of an output of integers, such as an argmax, the share that near ties may change.
 _TIES = 0.01
 _SKETCHED_SIZE, _SKETCH_WIDTH = 1 << 14, 4
@@ -51,12 +52,32 @@ def compare(capture: Capture, leaves: Sequence[Tensor], programs: Programs, slab
         expected = _in_pytorch(capture, tensors)
         with torch.no_grad():
             found = _planned(capture, tensors, programs, slabs)
-            for difference in _differences(found, expected, capture.has_kinks):
-                raise ExportError(f"the graph's first step differs from PyTorch's: {difference}")
+        difference = next(_wrong_values(found, expected), None)
+        if difference is None and any(_wrong_gradients(found, expected, capture.has_kinks, {})):
+            slabs.clear()
+            noise = _rounding_noise(capture, tensors, expected)
+            difference = next(_wrong_gradients(found, expected, capture.has_kinks, noise), None)
+    if difference is not None:
+        raise ExportError(f"the graph's first step differs from PyTorch's: {difference}")
 
 
-def _in_pytorch(capture: Capture, tensors: Sequence[Tensor]) -> Results:
-    tensors = [x.clone() if at in capture.updated else x for at, x in enumerate(tensors)]
+def _rounding_noise(
+    capture: Capture, tensors: Sequence[Tensor], expected: Results
+) -> dict[str, float]:
+    """Gradients are linear in their seeds, so all that differs at another scale is rounding.
+
+    A gradient that is mathematically zero consists of nothing else.
+    """
+    scaled = _in_pytorch(capture, tensors, _OTHER_SCALE).gradients
+    return {name: _size(scaled[name] / _OTHER_SCALE - x) for name, x in expected.gradients.items()}
+
+
+def _with_own_buffers(capture: Capture, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x.clone() if at in capture.updated else x for at, x in enumerate(tensors)]
+
+
+def _in_pytorch(capture: Capture, tensors: Sequence[Tensor], scale: float = 1) -> Results:
+    tensors = _with_own_buffers(capture, tensors)
     with quiet(), dropout.Suppressed() as suppressed:
         leaves, updated = capture.in_pytorch(tensors)
         if (rates := suppressed.rates()) != (traced := capture.exported.dropout_rates):
@@ -66,7 +87,8 @@ def _in_pytorch(capture: Capture, tensors: Sequence[Tensor]) -> Results:
             is_cut_off = output.requires_grad and name not in capture.differentiable
             if is_cut_off and capture.is_for_gradients:
                 raise ExportError(f"the output {name} has a gradient in PyTorch, but not the graph")
-        gradients = gradients_in_pytorch(outputs, _seeds(capture, outputs), tensors)
+        seeds = {name: seed.mul_(scale) for name, seed in _seeds(capture, outputs).items()}
+        gradients = gradients_in_pytorch(outputs, seeds, tensors)
     return _results(capture, outputs, updated, gradients)
 
 
@@ -77,9 +99,7 @@ def _planned(
     if capture.has_dropout:
         model = model_of(capture.exported.without_dropout(), model.operators)
         programs = Programs(programs.options, 1)
-    tensors = [
-        (x.clone() if at in capture.updated else x).contiguous() for at, x in enumerate(tensors)
-    ]
+    tensors = _with_own_buffers(capture, tensors)
     step = Step(capture, model, programs, slabs, tensors)
     outputs = dict(zip(capture.exported.outputs, step.forward(tensors), strict=True))
     gradients = step.backward(tensors, _seeds(capture, outputs)) if capture.seeds else []
@@ -120,7 +140,7 @@ def _sketch(x: Tensor) -> Tensor:
     return (rows @ _random((rows.shape[1], _SKETCH_WIDTH), x)).cpu() / math.sqrt(rows.shape[1])
 
 
-def _differences(found: Results, expected: Results, has_kinks: bool) -> Iterator[str]:
+def _wrong_values(found: Results, expected: Results) -> Iterator[str]:
     for name, theirs in expected.values.items():
         ours = found.values[name]
         if (kind := _describe(ours)) != _describe(theirs):
@@ -129,11 +149,17 @@ def _differences(found: Results, expected: Results, has_kinks: bool) -> Iterator
             yield from _excess(name, ours, theirs, _TOLERANCE, _TINY_VALUE)
         elif (count := int((ours != theirs).sum())) > _TIES * theirs.numel():
             yield f"{name} differs in {count} of {theirs.numel()} places"
-    noise = _TINY_GRADIENT + _NOISE * max(map(_size, expected.gradients.values()), default=0)
+
+
+def _wrong_gradients(
+    found: Results, expected: Results, has_kinks: bool, noise: Mapping[str, float]
+) -> Iterator[str]:
+    least = _TINY_GRADIENT + _NEGLIGIBLE * max(map(_size, expected.gradients.values()), default=0)
     tolerance = _TOLERANCE_AT_KINKS if has_kinks else _TOLERANCE
     for name, either in (found.gradients | expected.gradients).items():
         ours, theirs = (r.gradients.get(name, torch.zeros_like(either)) for r in (found, expected))
-        yield from _excess(f"the gradient of {name}", ours, theirs, tolerance, noise)
+        floor = least + _NOISE_MARGIN * noise.get(name, 0)
+        yield from _excess(f"the gradient of {name}", ours, theirs, tolerance, floor)
 
 
 def _describe(x: Tensor) -> str:

@@ -139,12 +139,14 @@ class Runner:
             step = Step(capture, capture.model, programs, self._slabs, tensors)
         # A kernel's ValueError is an index or a label out of range.
         with _as_obstacle("operator", capture.watch, is_of_shapes=True, callers=(ValueError,)):
-            outputs = autograd.run(step, tensors, self._lock, self.admit)
+            outputs = step.forward(tensors)
         self._planned_steps += 1
         self._credit = min(_BURST, self._credit + 1 / _STEPS_PER_EXPORT)
         self._latest = step.program, programs
         self._refusals.pop(key, None)
-        return capture.exported.rebuild(outputs)
+        return capture.exported.rebuild(
+            autograd.record(step, tensors, outputs, self._lock, self.admit)
+        )
 
     def _capture(
         self, key: Hashable, leaves: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -20,7 +20,7 @@ _KEYS = torch.iinfo(torch.int64).max
 
 
 class Step:
-    """It holds a slab from `forward` until `backward`, or until it dies. Tensors are contiguous.
+    """It holds a slab from `forward` until `backward`, or until it dies.
 
     `model` is the capture's, or one that differs from it in dropout alone.
     """
@@ -50,13 +50,20 @@ class Step:
             self._key = int(torch.randint(_KEYS, (), device="cpu"))
         if self.request.wanted:
             self.before = {at: tensors[at].clone() for at in self.capture.updated}
+        dense = [x.contiguous() for x in tensors]
         try:
-            outputs = self._forward(tensors, commit=True)
+            outputs = self._forward(dense, commit=True)
         except BaseException:
             self._release()
             raise
         if not self.request.wanted:
             self._release()
+        for at in self.capture.updated:
+            if dense[at] is not tensors[at]:
+                tensors[at].data.copy_(dense[at])
+            # PyTorch's batch norm hides its own updates from autograd too.
+            if self.capture.ports[at].name in self.capture.exported.updates:
+                torch.autograd.graph.increment_version(tensors[at])
         return outputs
 
     def backward(
@@ -68,7 +75,7 @@ class Step:
                 self._release()
                 request = dataclasses.replace(self.request, seeds=tuple(seeds))
                 self.program, self.request = self._programs.get(self._model, request), request
-            tensors = [self.before.get(at, x) for at, x in enumerate(tensors)]
+            tensors = [self.before.get(at, x).contiguous() for at, x in enumerate(tensors)]
             if self._slab is None:  # planned for other seeds, or used up by an earlier pass
                 self._forward(tensors, commit=False)
             gradients = self._fresh("gradient")
