@@ -86,7 +86,7 @@ OBSTACLES = {
         lambda: Doing(lambda m, x, how: m.linear(x)),
         lambda m: m(randn(5, 4), object()),
         "data",
-        "takes or returns a object",
+        "takes or returns an instance of object",
     ),
     "empty": (layers, lambda m: step(m, randn(0, 4)), "data", "empty"),
     "sparse": (layers, lambda m: m(randn(5, 4).to_sparse()), "data", "sparse"),

@@ -66,8 +66,8 @@ def test_a_full_size_model_matches_pytorch_and_passes_the_comparison_with_dropou
 
 @full
 @pytest.mark.parametrize("name", ["bert", "gpt2"])
-def test_hidden_states_and_hugging_faces_checkpointing_are_planned_or_fall_back_by_name(name):
-    planned, eager = pair = twins(torch_models.make(name), fallback=True)
+def test_hidden_states_and_hugging_faces_checkpointing_are_planned(name):
+    planned, eager = pair = twins(torch_models.make(name))
     batch = torch_models.batch(name) | {"output_hidden_states": True}
     for module in pair:
         module(**batch).hidden_states[1].square().sum().backward()
@@ -75,10 +75,9 @@ def test_hidden_states_and_hugging_faces_checkpointing_are_planned_or_fall_back_
     assert counts(planned) == (1, 1, 0)
     for module in pair:
         module.gradient_checkpointing_enable()
-    with pytest.warns(training.FallbackWarning, match="hook"):
-        planned(**batch).loss.backward()
-    eager(**batch).loss.backward()
+        module(**batch).loss.backward()
     assert_gradients_agree(planned, eager, 2e-3)
+    assert counts(planned) == (2, 2, 0)
 
 
 def test_onednns_own_log_shows_that_bert_trains_on_it():

@@ -85,6 +85,13 @@ def test_a_planned_module_inside_another_or_a_trainer_is_part_of_its_graph():
     assert (counts(outer), counts(inner)) == ((1, 1, 0), (0, 0, 0))
 
 
+def test_torch_compile_leaves_it_planned():
+    planned, eager = twins(layers())
+    compiled = torch.compile(lambda x: planned(x).sin(), backend="eager")
+    torch.testing.assert_close(compiled(randn(5, 4)), eager(randn(5, 4)).sin())
+    assert counts(planned) == (1, 1, 0)
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "text"),
     [

@@ -123,7 +123,7 @@ def test_key_ignores_sizes_and_nothing_else():
 
 
 def test_argument_that_no_graph_can_hold_is_named():
-    assert "a set" in refusal(Calling(lambda m, x, tags: x), randn(2), {"a"})
+    assert "instance of set" in refusal(Calling(lambda m, x, tags: x), randn(2), {"a"})
 
 
 # Sizes

@@ -58,8 +58,8 @@ def _describe(item: Any, leaves: list[torch.Tensor], dropped: tuple[type, ...]) 
         children = [getattr(item, key) for key in keys]
     else:
         raise StructureError(
-            f"forward takes or returns a {type(item).__name__}; a graph can hold only tensors and "
-            "constants, in tuples, lists, dicts and dataclasses"
+            f"forward takes or returns an instance of {type(item).__name__}; a graph can hold only "
+            "tensors and constants, in tuples, lists, dicts and dataclasses"
         )
     return type(item), keys, tuple([_describe(child, leaves, dropped) for child in children])
 

@@ -46,7 +46,11 @@ class Exported:
     _dropped: tuple[type, ...]
     _guards: Guards
 
-    flatten = staticmethod(calls.flatten_call)
+    @staticmethod
+    def flatten(
+        args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[list[Tensor], calls.Structure]:
+        return calls.flatten_call(args, kwargs)
 
     def accepts(self, shapes: Shapes) -> bool:
         """Whether the graph does what forward does for leaves of these shapes."""

@@ -9,16 +9,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from allocator._buffer import from_dlpack
 from allocator._device import Device
 from allocator._files import AnyPath
-from allocator.training._feeds import converted, read_feeds, to_array
+from allocator.training._feeds import Fed, borrowed, converted, read_feeds, to_array
 from allocator.training._graph.model import Model
 from allocator.training._operator import Operator
 from allocator.training._sources import Selection, Source, for_inference
 from allocator.training._state import Tensors
 from allocator.training._storage import write_model
-from allocator.training._tensor import Array, DType, Port
+from allocator.training._tensor import DType, Port
 from allocator.training._torch.export import Exported, export
 
 _MOST_EXPORTS = 16
@@ -54,7 +53,7 @@ class ModuleSource(Source):
 
     def read(
         self, feeds: Mapping[str, Any], extra: Mapping[str, DType], training: bool
-    ) -> tuple[Model, dict[str, Array]]:
+    ) -> tuple[Model, Mapping[str, Fed]]:
         arguments = {name: _to_torch(name, x) for name, x in feeds.items() if name not in extra}
         exported, model = self._export(arguments, training)
         self._examples[training] = arguments
@@ -76,7 +75,7 @@ class ModuleSource(Source):
             if self._weights.addresses.get(port := Port("weight", name)) != tensor.data_ptr():
                 if not tensor.is_contiguous():
                     tensor.data = tensor.data.contiguous()
-                buffer = from_dlpack(tensor.detach())
+                buffer = borrowed(tensor)
                 if buffer.device != self._device:
                     raise ValueError(
                         f"{name!r} is on {buffer.device}, but the providers train on "

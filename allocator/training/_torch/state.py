@@ -41,7 +41,9 @@ class Snapshot:
             yield
         finally:
             for _, module, attributes in self._modules:
-                vars(module).clear()
+                # Never empty on the way, since another thread may be about to call the module.
+                for added in vars(module).keys() - attributes.keys():
+                    del vars(module)[added]
                 vars(module).update(attributes)
             for container, contents in self._containers:
                 container.clear()

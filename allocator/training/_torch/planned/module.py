@@ -22,6 +22,7 @@ __all__ = ["PlannedModule", "Report", "report"]
 
 Forward = Callable[..., Any]
 
+_call_uncompiled = torch.compiler.disable(Runner.__call__)  # type: ignore[no-untyped-call]
 _subclasses = weakref.WeakValueDictionary[type, type["PlannedModule"]]()
 
 
@@ -113,7 +114,7 @@ class _PlannedForward:
     def __init__(self, original: Forward) -> None:
         def forward(self: PlannedModule, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
-                return self._allocator_runner.module.forward(*args, **kwargs)
+                return _call_uncompiled(self._allocator_runner, args, kwargs)
             return self._allocator_runner(args, kwargs)
 
         self._function = functools.wraps(original)(forward)

@@ -22,7 +22,7 @@ Reads: TypeAlias = dict[int, set[str]]
 
 kind_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 _HOLDERS = ("_parameters", "_buffers")
-_OPAQUE = (nn.Module, Tensor, type, types.FunctionType, types.MethodType, types.ModuleType)
+_OPAQUE: tuple[type, ...] = (nn.Module, Tensor, type, types.FunctionType, types.ModuleType)
 #: How many items a check gets through in about a microsecond.
 _ITEMS_PER_CALL = 24
 
