@@ -1,6 +1,6 @@
 """Step time and memory of the executor against eager PyTorch with fused AdamW.
 
-Each contender is a live process that takes turns with an eager one, in shuffled order. A ratio is
+The contenders are live processes that take one step each, in shuffled order. A ratio is
 the median of the paired ratios, so a drifting machine cancels out. Transient memory is counted in
 a run of its own, with every tensor on our arena: the peak, less weights, state and inputs.
 """
@@ -17,7 +17,6 @@ from pathlib import Path
 
 MODELS = ("mlp", "resnet18", "distilbert", "gpt2")
 CONTENDERS = ("trainer:dnnl+cpu", "trainer:cpu", "planned:dnnl+cpu", "arena", "compile")
-WARM_UP = 2
 #: The MLP's steps are so short that it takes this many times as many.
 SHORT_STEPS = 100
 
@@ -37,6 +36,7 @@ def serving(contender, model, threads, *options):
                 sys.exit(f"{contender} ended with status {child.wait()}")
             return json.loads(reply)
 
+        child.stdout.readline()  # so that no one is timed while another is still starting
         yield step
 
 
@@ -46,36 +46,31 @@ def turn(step, count):
     return reports[-1] | {"seconds": statistics.median(each["seconds"] for each in reports)}
 
 
-def race(eager, contender, rounds, count):
-    first = contender()
-    eager()
-    pairs = []
-    for _ in range(WARM_UP - 1 + rounds):
-        reports = {step: turn(step, count) for step in random.sample([eager, contender], 2)}
-        pairs.append((reports[eager], reports[contender]))
-    pairs = pairs[WARM_UP - 1 :]
-    theirs, ours = pairs[-1]
-    return {
-        "ratio": statistics.median(b["seconds"] / a["seconds"] for a, b in pairs),
-        "ms": 1e3 * statistics.median(b["seconds"] for _, b in pairs),
-        "eager_ms": 1e3 * statistics.median(a["seconds"] for a, _ in pairs),
-        "first_step_s": first["seconds"],
-        "rss": ours["rss_mib"] / theirs["rss_mib"],
-    }
+def race(servers, rounds, count):
+    """Each server's first report, and those of the rounds."""
+    first = {name: step() for name, step in servers.items()}
+    reports = {name: [] for name in servers}
+    for _ in range(rounds):
+        for name in random.sample(list(servers), len(servers)):
+            reports[name].append(turn(servers[name], count))
+    return first, reports
 
 
 def time_steps(arguments, model, threads):
     options = ["ragged"] if arguments.ragged else []
-    for name in arguments.contenders:
-        with (
-            serving("eager", model, threads, *options) as eager,
-            serving(name, model, threads, *options) as contender,
-        ):
-            found = race(eager, contender, arguments.rounds, SHORT_STEPS if model == "mlp" else 1)
+    with contextlib.ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(serving(name, model, threads, *options))
+            for name in ("eager", *arguments.contenders)
+        }
+        first, reports = race(servers, arguments.rounds, SHORT_STEPS if model == "mlp" else 1)
+    for name, own in reports.items():
+        pairs = zip(own, reports["eager"], strict=True)
+        ratio = statistics.median(ours["seconds"] / base["seconds"] for ours, base in pairs)
         print(
-            f"{model:11}{threads} thread(s)  {name:18}{found['ratio']:.2f}x the time "
-            f"({found['ms']:.1f} ms against {found['eager_ms']:.1f}), {found['rss']:.2f}x the RSS, "
-            f"first step {found['first_step_s']:.1f} s",
+            f"{model:11}{threads} thread(s)  {name:18}{ratio:.2f}x the time "
+            f"({1e3 * statistics.median(each['seconds'] for each in own):.1f} ms), "
+            f"RSS {own[-1]['rss_mib']:.0f} MiB, first step {first[name]['seconds']:.1f} s",
             flush=True,
         )
 
@@ -85,7 +80,7 @@ def count_memory(contenders, model):
     checkpointing = ["checkpointing"] if model in ("distilbert", "gpt2") else []
     for name in ["eager", *checkpointing, *(each for each in contenders if ":" in each)]:
         with serving(name, model, 1, "count") as step:
-            reports[name] = report = [step() for _ in range(WARM_UP + 1)][-1]
+            reports[name] = report = [step() for _ in range(2)][-1]
         ratio = report["transient_mib"] / reports["eager"]["transient_mib"]
         slab = report.get("slab_over_bound")
         print(

@@ -68,6 +68,7 @@ def main(contender, name, threads, *options):
     module, batch = models.make(name)
     state = 2 * sum(parameter.nbytes for parameter in module.parameters())
     lasting, facts, step = arena.stats().live_bytes + state, {}, None
+    print("ready", flush=True)
     for number, _ in enumerate(sys.stdin):
         fed = ragged(batch, number) if "ragged" in options else batch
         arena.reset_peaks()

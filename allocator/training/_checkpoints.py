@@ -1,6 +1,7 @@
 """What a trainer's checkpoint holds, and whether one fits a trainer."""
 
 import dataclasses
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +35,8 @@ class Run:
     optimizer: Optimizer
     progress: Progress
     trained: Collection[str]
-    accumulate: int
+    #: Those of the trainer that shape the run.
+    arguments: Mapping[str, Any]
 
     def save(self, path: AnyPath, metadata: Mapping[str, Any]) -> None:
         tensors = {
@@ -47,7 +49,7 @@ class Run:
             "settings": self.optimizer._settings(),
             "progress": dataclasses.asdict(self.progress),
             "trained": sorted(self.trained),
-            "accumulate": self.accumulate,
+            "arguments": dict(self.arguments),
             "metadata": dict(metadata),
         }
         write_checkpoint(path, tensors, state)
@@ -57,6 +59,12 @@ class Run:
             saved, tensors = checkpoint.state, checkpoint.tensors
             if fault := self._misfit(saved, tensors):
                 raise ValueError(f"{path} does not fit this trainer: {fault}")
+            for name, value in saved["arguments"].items():
+                if value != self.arguments[name]:
+                    change = f"{name}={value}, and goes on with {self.arguments[name]}"
+                    warnings.warn(
+                        f"allocator: {path} was trained with {change}", RuntimeWarning, stacklevel=3
+                    )
             kept = {Port("state", k[6:]): x for k, x in tensors.items() if k.startswith("state/")}
             # All memory is taken first, so that running out of it changes nothing.
             for port, tensor in kept.items():
@@ -88,9 +96,10 @@ class Run:
         if saved["optimizer"] != (optimizer := type(self.optimizer).__name__):
             return f"it was trained with {saved['optimizer']}, not {optimizer}"
         if others := sorted(set(saved["trained"]) ^ set(self.trained)):
-            return f"{others[0]!r} is frozen in one only; to change that, start from a saved model"
-        if saved["progress"]["pending"] and saved["accumulate"] != self.accumulate:
-            return f"it is part of the way through accumulate={saved['accumulate']}"
+            return f"{others[0]!r} is frozen in one only; set_parameters can copy the weights"
+        accumulate = saved["arguments"]["accumulate"]
+        if saved["progress"]["pending"] and accumulate != self.arguments["accumulate"]:
+            return f"it is part of the way through accumulate={accumulate}"
         return ""
 
 

@@ -42,6 +42,8 @@ class Explanation:
     transformers: Mapping[str, int]
     #: and which of them were stopped while still making more.
     capped: tuple[str, ...]
+    #: The parameters that get a gradient.
+    trained: tuple[str, ...]
     #: The slab on each device.
     plans: Mapping[Device, planning.Plan]
     weight_bytes: int
@@ -64,6 +66,11 @@ class Explanation:
         yield f"providers: {', '.join(self.providers)}"
         for provider in dict.fromkeys(op.provider for op in self.ops):
             yield _counted(f"  {provider} runs", [op for op in self.ops if op.provider == provider])
+        if self.trained:
+            listed = textwrap.shorten(", ".join(self.trained), 2 * _WIDTH, placeholder=" ...")
+            yield textwrap.fill(
+                f"trains {len(self.trained)}: {listed}", _WIDTH, subsequent_indent="    "
+            )
         if self.transformers:
             yield "transformers: " + ", ".join(f"{n}*{c}" for n, c in self.transformers.items())
         if self.capped:
@@ -109,6 +116,7 @@ def explain(
         recomputed=tuple(Placement(o.operator, o.name, o.provider) for o in program.recomputed),
         transformers=dict(program.pipeline.changes),
         capped=tuple(program.pipeline.capped),
+        trained=program.trained,
         plans=dict(program.plans),
         weight_bytes=weight_bytes,
         state_bytes=state_bytes,

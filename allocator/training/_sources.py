@@ -2,8 +2,11 @@
 
 import abc
 import fnmatch
+import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -15,6 +18,7 @@ from allocator.training._graph.values import kind_of, name_of
 from allocator.training._operator import Operator
 from allocator.training._state import Tensors
 from allocator.training._storage import ModelSource, has_external_data, read_model, write_model
+from allocator.training._storage.tensors import FileTensor
 from allocator.training._storage.traversal import replace_tensors
 from allocator.training._tensor import DType, Port
 
@@ -75,6 +79,14 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def save(self, path: AnyPath, external_data: bool | None) -> None: ...
 
+    def before_step(self) -> None:
+        """May warn."""
+        return
+
+    def require_not_own(self, path: AnyPath) -> None:
+        """Refuses to have the files that it came from overwritten with something else."""
+        return
+
 
 class OnnxSource(Source):
     def __init__(
@@ -83,12 +95,15 @@ class OnnxSource(Source):
         external_data_dir: AnyPath | None,
         operators: Mapping[str, Operator],
         selection: Selection,
-        force_training: bool,
+        force_training: bool | None,
         weights: Tensors,
     ) -> None:
         source = read_model(given, external_data_dir)
+        tensors = [_contents(value) for value in source.graph.initializers.values()]
+        self._data_files = {x.file.path.resolve() for x in tensors if isinstance(x, FileTensor)}
+        self._file = Path(given).resolve() if isinstance(given, (str, os.PathLike)) else None
         self.model = model = Model(
-            source, operators, is_weight=selection.names, force_training=force_training
+            source, operators, is_weight=selection.names, force_training=bool(force_training)
         )
         self.parameters = tuple(name for name in model.weights if name not in model.statistics)
         self.buffers = tuple(name for name in model.weights if name in model.statistics)
@@ -100,7 +115,8 @@ class OnnxSource(Source):
             if _contents(value).dtype in (ir.DataType.FLOAT16, ir.DataType.DOUBLE)
             and _contents(value).size > 1
         ]
-        selection.check([*self.parameters, *other_floats])
+        selection.check([*self.parameters, *(source.graph.initializers.keys() - self.parameters)])
+        self._dormant = model.dormant() if force_training is None else []
         self._untrainable = [name for name in other_floats if selection.holds(name)]
         self._trained = tuple(filter(selection.holds, self.parameters))
         model.frozen = {*model.weights} - {*self._trained, *model.tracked}
@@ -109,6 +125,21 @@ class OnnxSource(Source):
         self, feeds: Mapping[str, Any], extra: Mapping[str, DType], training: bool
     ) -> tuple[Model, Mapping[str, Fed]]:
         return self.model, read_feeds(self.model.feeds, feeds, extra)
+
+    def before_step(self) -> None:
+        if dormant := self._dormant:
+            warnings.warn(
+                f"allocator: the file has {' and '.join(dormant)} in inference mode, as exporters "
+                "often leave it; force_training=True trains as PyTorch would, and False as written",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+            self._dormant = []
+
+    def require_not_own(self, path: AnyPath, may_be_model: bool = False) -> None:
+        place = Path(path).resolve()
+        if place in self._data_files or (place == self._file and not may_be_model):
+            raise ValueError(f"{path} is one of the model's own files; write to another")
 
     def trained(self) -> tuple[str, ...]:
         if self._untrainable:
@@ -137,6 +168,7 @@ class OnnxSource(Source):
         return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name)
 
     def save(self, path: AnyPath, external_data: bool | None) -> None:
+        self.require_not_own(path, may_be_model=True)
         self.weights()
         if external_data is None and has_external_data(self.model.source):
             external_data = True

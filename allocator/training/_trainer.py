@@ -56,12 +56,13 @@ class Trainer:
         transformers: _plugins.TransformerSource | Iterable[_plugins.TransformerSource] = (),
         *,
         output: str | None = None,
+        class_axis: Literal[1, -1] | None = None,
         trainable: Iterable[str] | None = None,
         frozen: Iterable[str] = (),
         clip_norm: float | None = None,
         accumulate: int = 1,
         seed: int = 0,
-        force_training: bool = False,
+        force_training: bool | None = None,
         external_data_dir: AnyPath | None = None,
         operators: Iterable[Operator] = (),
         plugins: bool = True,
@@ -77,7 +78,10 @@ class Trainer:
             require_number("clip_norm", clip_norm, low=sys.float_info.min)
         require_number("accumulate", operator.index(accumulate), low=1)
         self._optimizer = AdamW() if optimizer is None else optimizer
-        self._clip_norm, self._accumulate = clip_norm, accumulate
+        self._clip_norm = None if clip_norm is None else float(clip_norm)
+        self._accumulate, self._force_training = operator.index(accumulate), bool(force_training)
+        #: What ended a step while some weights had changed and others had not.
+        self._torn_by: str | None = None
         self._progress = Progress(operator.index(seed))
         self._lock = threading.RLock()
 
@@ -94,8 +98,9 @@ class Trainer:
         self._state, self._settings = Tensors(home), Settings(self._device, self._arena_on)
         self._loss_arrays: Callable[..., Array] = functools.cache(np.empty)
 
-        self._loss = functools.lru_cache(max_plans)(lambda model: Loss.of(model, loss, output))
-        self._built_in_loss, selection = Loss.named(loss), Selection.of(trainable, frozen)
+        self._built_in_loss = Loss(loss, output, class_axis)
+        self._loss = functools.lru_cache(max_plans)(self._built_in_loss.of)
+        selection = Selection.of(trainable, frozen)
         self._source: Source
         if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
             from allocator.training._torch.source import ModuleSource
@@ -144,6 +149,8 @@ class Trainer:
     def step(self, feeds: Feeds) -> float:
         """Trains on one batch, and returns its loss. Bad input leaves everything as it was."""
         with self._lock:
+            self._require_whole()
+            self._source.before_step()
             progress, port = self._progress, Port("output", LOSS)
             is_update = progress.pending + 1 >= self._accumulate
             coefficients = self._optimizer._coefficients(progress.updates + 1)
@@ -151,10 +158,14 @@ class Trainer:
             loss = self._loss_arrays(*program.results[port])
             execution = self._prepare(program, arrays, {port: loss}, coefficients)
             execution.run("forward")
-            execution.bind("backward")  # whatever can still fail does so before a weight changes
+            execution.bind("backward")  # which can fail, so before any weight changes
             with uninterrupted():
-                execution.run("commit")
-                execution.run("backward")
+                try:
+                    execution.run("commit")
+                    execution.run("backward")
+                except BaseException as error:
+                    self._torn_by = repr(error)
+                    raise
                 progress.steps += 1
                 progress.updates += is_update
                 progress.pending = 0 if is_update else progress.pending + 1
@@ -194,22 +205,38 @@ class Trainer:
         """Writes an inference model, atomically. By default its weights are in a file beside it
         if the source's were, or if they pass 2 GB."""
         with self._lock:
+            self._require_whole()
             self._source.save(path, external_data)
 
     def save_checkpoint(self, path: AnyPath, metadata: Mapping[str, Any] | None = None) -> None:
         """Writes all that training needs to go on bit for bit, atomically. `metadata` is JSON."""
         with self._lock:
+            self._require_whole()
+            self._source.require_not_own(path)
             self._as_run().save(path, metadata or {})
 
     def load_checkpoint(self, path: AnyPath) -> dict[str, Any]:
         """Also restores the optimizer's settings and the seed. Returns the metadata."""
         with self._lock, uninterrupted():
             self._programs.weights_changed()
-            return self._as_run().load(path)
+            metadata, self._torn_by = self._as_run().load(path), None
+            return metadata
+
+    def _require_whole(self) -> None:
+        if self._torn_by is not None:
+            raise RuntimeError(
+                f"a step failed while it was updating the weights, with {self._torn_by:.200}: "
+                "load a checkpoint, or make a new trainer"
+            )
 
     def _as_run(self) -> Run:
         weights, trained = self._source.weights(writing=True), self._source.trained()
-        return Run(weights, self._state, self._optimizer, self._progress, trained, self._accumulate)
+        arguments = {
+            "accumulate": self._accumulate,
+            "clip_norm": self._clip_norm,
+            "force_training": self._force_training,
+        }
+        return Run(weights, self._state, self._optimizer, self._progress, trained, arguments)
 
     def _copies(self, names: Iterable[str]) -> dict[str, Array]:
         with self._lock:

@@ -112,7 +112,7 @@ def test_a_model_that_computes_its_loss_is_trained_on_that(train):
 
 def test_a_second_softmax_is_warned_of(train):
     write_model(outputs="float[n, 3] chances", tail="chances = Softmax (scores)")
-    with pytest.warns(UserWarning, match="comes from a Softmax"):
+    with pytest.warns(RuntimeWarning, match="comes from a Softmax"):
         train()
 
 

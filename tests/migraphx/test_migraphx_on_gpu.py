@@ -41,7 +41,9 @@ def test_beside_rocm_the_results_stay_on_the_gpu(start_stand_in, name, schedule,
     options = {"optimizer": training.SGD(0.1), "loss": "cross_entropy", "frozen": "trunk_*"}
     with strict_cupy.installed(start_stand_in(schedule=schedule).gpu, "rocm"):
         ours, theirs = (
-            training.Trainer(models.make(name), providers=providers, debug=True, **options)
+            training.Trainer(
+                models.make(name), providers=providers, debug=True, force_training=False, **options
+            )
             for providers in (["migraphx:1", "rocm:1", "cpu"], ["cpu"])
         )
         explanation = ours.explain(feeds)

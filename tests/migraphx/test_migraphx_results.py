@@ -12,7 +12,9 @@ EACH_MODEL = pytest.mark.parametrize("name", models.NAMES)
 
 def pair(model, *providers, **options):
     return [
-        training.Trainer(model, training.SGD(0.1), providers=each, debug=True, **options)
+        training.Trainer(
+            model, training.SGD(0.1), providers=each, debug=True, force_training=False, **options
+        )
         for each in ([*providers, "cpu"], ["cpu"])
     ]
 

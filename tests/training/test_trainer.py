@@ -52,11 +52,101 @@ def test_evaluation_uses_no_dropout_and_the_stored_statistics():
 
 
 def test_an_inference_graph_trains_as_written_unless_forced():
-    feeds, as_written = word_batch(), tagger(training_mode=0)
+    feeds, as_written = word_batch(), tagger(training_mode=0, force_training=False)
     before = as_written.buffers
     assert as_written.evaluate(feeds)["loss"] == pytest.approx(as_written.step(feeds))
     np.testing.assert_equal(as_written.buffers, before)
     assert tagger(training_mode=0, force_training=True).step(feeds) == tagger().step(feeds)
+
+
+def test_layers_that_a_file_leaves_in_inference_mode_get_one_warning():
+    trainer = tagger(training_mode=0)
+    with pytest.warns(RuntimeWarning, match="BatchNormalization and Dropout in inference") as seen:
+        assert trainer.step(word_batch()) > trainer.step(word_batch())
+    assert len(seen) == 1
+
+
+def test_statistics_never_overwrite_a_parameter_that_was_stored_as_one_with_them():
+    text = """merged (float[N, 6] x) => (float[N, 6] y) {
+        gain = Identity(one)  h = BatchNormalization(x, one, zero, zero, one)
+        g = BatchNormalization(h, one, zero, zero, one)  y = Mul(g, gain)
+    }"""
+    model, x = graph(text, one=np.ones(6, "f"), zero=np.zeros(6, "f")), batch()["x"]
+    trainer = training.Trainer(model, training.SGD(0), "mse", force_training=True)
+    assert len({trainer.step({"x": x + 3, "target": x}) for _ in range(3)}) == 1
+    np.testing.assert_equal(trainer.parameters, weights_of(model))
+    assert len(trainer.buffers) == 4
+
+
+def test_an_exporters_constants_are_not_trained():
+    text = """attend (float[N, 3] x) => (float[N, 3] y) {
+        a = MatMul(x, val_0)  b = Mul(a, val_7)  c = Pow(b, power)  d = Mul(c, gain)
+        e = Add(d, mask)  y = Softmax(e)
+    }"""
+    constants = {"val_7": (1,), "power": np.float32([2]), "mask": np.float32([0, 0, -np.inf])}
+    model, x = graph(text, val_0=(3, 3), gain=(1,), **constants), np.eye(3)
+    trainer, feeds = training.Trainer(model, training.SGD(0.1), "mse"), {"x": x, "target": x}
+    assert trainer.explain(feeds).trained == tuple(trainer.parameters) == ("val_0", "gain")
+    assert trainer.step(feeds) > trainer.step(feeds)
+    assert list(training.Trainer(model, loss="mse", trainable="val_7").gradients(feeds)) == [
+        "val_7"
+    ]
+
+
+def test_a_batch_of_one_does_not_make_a_prediction_the_loss():
+    body = "{ y = MatMul(x, w)  s = Mul(y, y)  cost = ReduceMean(s) }"
+    feeds = {"x": batch(1)["x"]}
+    text = f"m (float[N, 6] x) => (float[N, 1] y, float[1, 1] cost) {body}"
+    trainer = training.Trainer(graph(text, w=(6, 1)))
+    assert trainer.evaluate(feeds)["cost"].item() == pytest.approx(trainer.step(feeds))
+    with pytest.raises(ValueError, match="pass loss="):
+        training.Trainer(graph(f"m (float[1, 6] x) => (float[1, 1] y) {body}", w=(6, 1))).step(
+            feeds
+        )
+
+
+@pytest.mark.parametrize("target", [np.zeros((2, 3), int), np.eye(3)[np.zeros((2, 3), int)]])
+def test_the_axis_of_the_classes_is_never_guessed(target):
+    model = graph("scores (float[1] x) => (float[A, B, C] y) { y = Mul(w, x) }", w=(2, 3, 3))
+    feeds, w = {"x": [1], "target": target}, torch.tensor(weights_of(model)["w"])
+    with pytest.raises(ValueError, match="pass class_axis=1 or class_axis=-1"):
+        training.Trainer(model, loss="cross_entropy").step(feeds)
+    found = training.Trainer(model, loss="cross_entropy", class_axis=-1).step(feeds)
+    assert found == pytest.approx(-w.log_softmax(-1)[..., 0].mean().item())
+
+
+def test_cross_entropy_of_one_class_is_refused():
+    with pytest.raises(ValueError, match="has one class"):
+        training.Trainer(classifier(classes=1), loss="cross_entropy").step(
+            batch() | {"target": np.ones((8, 1))}
+        )
+
+
+def test_after_a_failure_among_the_updates_only_a_checkpoint_helps(tmp_path):
+    failures = [ZeroDivisionError()]
+
+    def fail_once(x, out):
+        if failures:
+            raise failures.pop()
+        np.copyto(out, x)
+
+    operators = [
+        training.Operator("Fail", lambda tape, x: tape.map(fail_once, x)),
+        training.Operator("Tanh", lambda tape, x: x, lambda g, dy, y, x: g.add("Fail", dy)),
+    ]
+    trainer = training.Trainer(classifier(), loss="cross_entropy", operators=operators)
+    trainer.save_checkpoint(path := tmp_path / "state")
+    with pytest.raises(ZeroDivisionError):
+        trainer.step(batch())
+    for refused, argument in (
+        (trainer.step, batch()),
+        (trainer.save, path),
+        (trainer.save_checkpoint, path),
+    ):
+        with pytest.raises(RuntimeError, match=r"with ZeroDivisionError.*load a checkpoint"):
+            refused(argument)
+    trainer.load_checkpoint(path)
+    assert trainer.step(batch()) > trainer.step(batch())
 
 
 def test_statistics_that_an_exporter_stored_once_are_updated_apart():

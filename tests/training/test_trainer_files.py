@@ -81,6 +81,28 @@ def test_weights_come_from_beside_the_model_and_are_never_written(tmp_path, monk
     assert digests(path.parent) == before
 
 
+def test_the_models_own_files_are_not_overwritten_with_something_else(tmp_path):
+    trainer, before = (
+        tagger(path := store(classifier(), tmp_path / "model.onnx")),
+        digests(tmp_path),
+    )
+    weights = tmp_path / "weights"
+    for write, target in (
+        (trainer.save_checkpoint, path),
+        (trainer.save_checkpoint, weights),
+        (trainer.save, weights),
+    ):
+        with pytest.raises(ValueError, match="one of the model's own files"):
+            write(target)
+    assert digests(tmp_path) == before
+
+
+def test_resuming_with_other_arguments_gets_a_warning(tmp_path):
+    tagger(clip_norm=np.float32(2), accumulate=np.int64(1)).save_checkpoint(tmp_path / "state")
+    with pytest.warns(RuntimeWarning, match=r"with clip_norm=2\.0, and goes on with None"):
+        tagger().load_checkpoint(tmp_path / "state")
+
+
 def test_saving_over_the_source_keeps_both_the_trainer_and_the_files_whole(tmp_path):
     path = store(classifier(hidden=400), tmp_path / "model.onnx")
     trainer, waiting = tagger(path), tagger(path)

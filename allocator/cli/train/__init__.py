@@ -26,7 +26,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--model-output", metavar="NAME", help="the output that is the loss, or is scored by it")
     add("--frozen", action="append", default=[], metavar="PATTERN", help="as 'encoder.*'")
     add("--trainable", action="append", metavar="PATTERN", help="freeze all others")
-    add("--force-training", action="store_true", help="turn on dropout and batch statistics")
+    add(
+        "--force-training",
+        action=argparse.BooleanOptionalAction,
+        help="turn on dropout and batch statistics, or leave them as the file has them",
+    )
+    add("--class-axis", type=int, choices=(1, -1), help="of the scores, where either would fit")
     add("--external-data-dir", metavar="FOLDER", help="where the model's weights are")
     add("--providers", metavar="NAMES", help="in order of preference, as dnnl,cpu")
     add("--transformers", action="append", default=[], metavar="PATH", help="a file or a folder")

@@ -138,6 +138,7 @@ def _trainer(
         output=task.output,
         trainable=arguments.trainable,
         frozen=arguments.frozen,
+        class_axis=arguments.class_axis,
         clip_norm=arguments.clip_norm,
         accumulate=arguments.accumulate,
         seed=arguments.seed,

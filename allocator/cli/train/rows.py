@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from allocator.training._losses import IGNORED_LABEL
 from allocator.training._tensor import Array
 
 
@@ -53,11 +54,13 @@ class Rows:
         return digest.hexdigest()
 
     def not_finite(self, numbers: Array) -> str | None:
-        """Says where the first NaN or infinity among those rows is."""
+        """Says what in those rows would give a loss that is not finite."""
         for name, x in self.arrays.items():
             for number in np.sort(numbers) if x.ndim else ():
                 if (bad := (row := x[number : number + 1])[~np.isfinite(row)]).size:
                     return f"row {number} of {self.path} holds {bad[0]} for {name!r}"
+            if x.ndim and (x[numbers] == IGNORED_LABEL).all():
+                return f"every label of {name!r} in this batch is {IGNORED_LABEL}, and so ignored"
         return None
 
 

@@ -48,12 +48,6 @@ def read_task(graph: ir.Graph, arguments: argparse.Namespace) -> Task:
         warnings.warn(f"no input takes {unused} of {archive.path}", stacklevel=1)
     arrays = _read(archive, sources, inputs)
     loss: LossName = "model" if is_loss else arguments.loss or _find_loss(output, arrays[TARGET])
-    if loss == "cross_entropy" and (last := output.producer()) and last.op_type == "Softmax":
-        warnings.warn(
-            f"{output.name!r} comes from a Softmax, and cross_entropy applies another; "
-            "training goes better on the scores before it",
-            stacklevel=1,
-        )
 
     def rows_of(path: str, arrays: dict[str, Array], names: Mapping[str, str]) -> Rows:
         if loss == "cross_entropy":

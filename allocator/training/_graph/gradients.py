@@ -52,7 +52,11 @@ def _apply_rule(
     assert operator.gradient is not None
     dy, y = (given[0], node.outputs[0]) if len(given) == 1 else (given, tuple(node.outputs))
     inputs = arguments_for(operator, node.inputs, lambda value: value)
-    shares = operator.gradient(graph, dy, y, *inputs, **attributes_of(node))
+    try:
+        shares = operator.gradient(graph, dy, y, *inputs, **attributes_of(node))
+    except Exception as error:
+        error.add_note(f"in the gradient rule of {operator.name}, for the node {node.name!r}")
+        raise
     pairs = list(
         zip(node.inputs, shares if isinstance(shares, Sequence) else [shares], strict=False)
     )

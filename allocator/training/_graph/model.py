@@ -10,7 +10,7 @@ from onnx_ir.passes.common import InlinePass
 
 from allocator.training._errors import UnsupportedOperatorError
 from allocator.training._graph.steps import Step, read_steps
-from allocator.training._graph.values import inputs_of
+from allocator.training._graph.weights import looks_trainable, untie_statistics
 from allocator.training._operator import Operator
 from allocator.training._tensor import Array
 
@@ -20,7 +20,7 @@ _SHAPE_LIKE_SIZE = 8
 
 class Model:
     """`weights` names the initializers that may change. By default those are the float32 ones that
-    have axes, and the scalars for which `is_weight` holds; all others are constants.
+    look trainable or for which `is_weight` holds; all others are constants.
 
     `assignments` maps a weight to the output that is its value after a forward pass.
     """
@@ -35,7 +35,10 @@ class Model:
         assignments: Mapping[str, str] | None = None,
         force_training: bool = False,
     ) -> None:
-        _prepare(source, operators)
+        if source.functions:
+            InlinePass(criteria=lambda f: f"{f.domain}.{f.name}" not in operators)(source)
+        if weights is None:
+            untie_statistics(source.graph)
         self.source, self.operators, self.assignments = source, operators, assignments or {}
         graph = source.graph
         self.feeds = {str(x.name): x for x in graph.inputs if x.const_value is None}
@@ -84,6 +87,17 @@ class Model:
     def steps(self, training: bool) -> list[Step]:
         return self._steps[training]
 
+    def dormant(self) -> list[str]:
+        """The operators that would train if the file did not say otherwise."""
+
+        def is_off(step: Step) -> bool:
+            if step.operator.name == "Dropout":
+                return len(step.inputs) < 3 or step.inputs[2] is None or _is_false(step.inputs[2])
+            is_norm = step.operator.name == "BatchNormalization"
+            return is_norm and not step.attributes.get("training_mode")
+
+        return sorted({step.operator.name for step in self._steps[True] if is_off(step)})
+
     def feeds_behind(self, values: Iterable[ir.Value | None]) -> list[str]:
         reached = self._behind(values, through_shapes=True)[1]
         return [name for name, value in self.feeds.items() if value in reached]
@@ -118,27 +132,9 @@ class Model:
         return changed
 
 
-def _prepare(source: ir.Model, operators: Mapping[str, Operator]) -> None:
-    graph = source.graph
-    if source.functions:
-        InlinePass(criteria=lambda f: f"{f.domain}.{f.name}" not in operators)(source)
-    for node in list(graph):
-        if node.op_type == "BatchNormalization":
-            for statistic in inputs_of(node)[3:]:
-                _untie(graph, statistic)
-
-
-def _untie(graph: ir.Graph, value: ir.Value) -> None:
-    """Exporters store equal tensors once, and the statistics of fresh layers are all equal."""
-    node = value.producer()
-    if node is None or node.op_type != "Identity" or value.is_graph_output():
-        return
-    if (contents := inputs_of(node)[0].const_value) is not None:
-        tensor = ir.Tensor(contents.numpy(), name=value.name)
-        copy = ir.val(value.name, tensor.dtype, tensor.shape, const_value=tensor)
-        value.replace_all_uses_with(copy)
-        graph.remove(node, safe=True)
-        graph.register_initializer(copy)
+def _is_false(value: ir.Value) -> bool:
+    tensor = ir.convenience.get_const_tensor(value)
+    return tensor is not None and not tensor.numpy().any()
 
 
 def _check_types(values: Iterable[ir.Value]) -> None:
@@ -166,7 +162,7 @@ def _looks_like_weight(value: ir.Value, is_weight: Callable[[str], bool]) -> boo
     contents = value.const_value
     if contents is None or contents.dtype != ir.DataType.FLOAT:
         return False
-    return len(contents.shape) > 0 or is_weight(str(value.name))
+    return is_weight(str(value.name)) or looks_trainable(value)
 
 
 def _is_shape_like(value: ir.Value, static: Collection[ir.Value]) -> bool:

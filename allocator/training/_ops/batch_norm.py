@@ -40,7 +40,10 @@ def in_training(
         return None
     count = shape[0] * math.prod(shape[2:])
     if count < 2:
-        raise ValueError(f"training needs more than one value in each channel, not shape {shape}")
+        raise ValueError(
+            f"training needs more than one value in each channel, not shape {shape}; "
+            "leave out a last batch of one row"
+        )
 
     def blend(old: Value, new: Value, factor: float = 1) -> Value:
         return graph.add("allocator.Blend", old, new, keep=momentum, take=(1 - momentum) * factor)

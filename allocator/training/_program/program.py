@@ -52,6 +52,7 @@ class Program:
     #: What it needs of the optimizer's state.
     state: dict[Port, tuple[Shape, DType]]
     #: For `explain()`.
+    trained: tuple[str, ...]
     origins: Sequence[Origin]
     recomputed: Sequence[Origin]
     pipeline: Pipeline
@@ -97,6 +98,7 @@ def compile_program(model: Model, request: Request, options: Options) -> Program
             for port, (value, _) in graph._inputs.items()
             if port.role == "state"
         },
+        trained=tuple(port.name for port in graph._outputs("gradient")),
         origins=lowering.origins,
         recomputed=list(dict.fromkeys(call.origin for call in repeated)),
         pipeline=pipeline,
