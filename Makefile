@@ -43,6 +43,8 @@ test-gpu: build $(VENV)/.tools build/cupy-$(VENDOR)
 	$(BIN)/python bench/gpu.py bench/traces --real --vendor $(VENDOR)
 ifeq ($(VENDOR),cuda)
 	$(MAKE) $(CLIENTS)/.tools
+	PYTHONPATH=$(CURDIR):build/cupy-cuda $(CLIENTS)/bin/pytest \
+		tests/clients/planned_module_on_hardware.py
 	PYTHONPATH=$(CURDIR) $(CLIENTS)/bin/python bench/gpu_call_cost.py --real
 endif
 

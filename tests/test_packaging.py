@@ -20,3 +20,12 @@ def test_a_wheel_built_from_the_sdist_works_in_a_clean_environment(tmp_path):
     run("cmake", "-S", ROOT / "examples/c_program", "-B", tmp_path / "c", found)
     run("cmake", "--build", tmp_path / "c")
     assert run(tmp_path / "c/primes").stdout.startswith("664579 primes")
+
+    digits = ROOT / "examples/train_digits.py"
+    refusal = run(programs / "python", "-c", "import allocator.training", cwd=tmp_path, status=1)
+    assert "install the 'train' extra" in refusal.stderr
+    extras = "device-allocator[train,onednn]", "onnxruntime", "scikit-learn"
+    run(programs / "pip", "install", *extras)
+    run(programs / "python", digits, cwd=tmp_path)
+    code = "from allocator.training._providers import resolve; resolve('dnnl')"
+    run(programs / "python", "-c", code, cwd=tmp_path)

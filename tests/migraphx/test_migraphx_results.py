@@ -3,6 +3,7 @@
 import migraphx_models as models
 import numpy as np
 import pytest
+import torch
 from migraphx_models import assert_close, parse, placed_on
 
 from allocator import training
@@ -11,10 +12,9 @@ EACH_MODEL = pytest.mark.parametrize("name", models.NAMES)
 
 
 def pair(model, *providers, **options):
+    options = {"debug": True, "force_training": False} | options
     return [
-        training.Trainer(
-            model, training.SGD(0.1), providers=each, debug=True, force_training=False, **options
-        )
+        training.Trainer(model, training.SGD(0.1), providers=each, **options)
         for each in ([*providers, "cpu"], ["cpu"])
     ]
 
@@ -161,3 +161,14 @@ def test_an_input_may_be_any_view(migraphx):
     feeds = {"x": randn(4, 3, 5)}
     assert placed_on(ours, feeds)[0] == ["Neg"] * len(VIEWS)
     assert_close(ours.evaluate(feeds), theirs.evaluate(feeds))
+
+
+def test_a_planned_module_never_evaluates_with_stale_weights(migraphx):
+    eager = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+    planned = training.PlannedModule(eager, [migraphx, "cpu"], fallback=False)
+    x = torch.from_numpy(randn(3, 4))
+    with torch.no_grad():
+        for _ in range(3):
+            torch.testing.assert_close(planned(x), eager(x))
+            eager[0].weight.data.neg_().add_(0.1)  # which no version counter shows
+    assert {op.provider for op in training.report(planned).explanation.ops} == {migraphx.name}

@@ -1,7 +1,8 @@
 """A strict stand-in for CuPy: NumPy's arithmetic, queued as kernels on a simulated GPU.
 
-It refuses host arrays, implicit transfers and unknown keywords, and counts the temporaries that
-CuPy 14 would allocate. tests/clients/test_cupy_table.py holds `KEYWORDS` against the real one.
+It refuses host arrays, implicit transfers and unknown keywords, and counts the copies that CuPy 14
+makes of operands that overlap or are in the wrong layout. It knows nothing of the scratch memory
+of CuPy's reductions. tests/clients/test_cupy_table.py holds `KEYWORDS` against the real one.
 """
 
 import contextlib
@@ -112,7 +113,7 @@ class StrictCupy:
             reads = [x for x in given if isinstance(x, Array)]
             for x in out, *reads:
                 assert x.data is None or x.data.mem.device_id == self._state["device"]
-            if _needs_temporary(name, reads, out):
+            if _needs_temporary(name, reads, out) or (name == "cumsum" and keywords["axis"] != -1):
                 self.temporaries.append((name, [(x.shape, x.strides) for x in (*reads, out)]))
 
             def kernel(*memory):

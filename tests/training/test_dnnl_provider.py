@@ -5,9 +5,11 @@ import pickle
 import random
 import re
 
+import numpy as np
 import pytest
 from operator_cases import CASES
 from paired_models import PROVIDERS, assert_agrees_with_pytorch, convolution_case, pool_case
+from small_graphs import graph
 from support import python, run
 
 from allocator import training
@@ -117,3 +119,15 @@ def random_window_case(seed):
 )
 def test_random_windows_agree_with_pytorch(seed):
     assert_agrees_with_pytorch(random_window_case(seed), PROVIDERS["dnnl"], PROVIDERS["cpu"])
+
+
+def test_max_pooling_passes_nan_on_as_the_cpu_does():
+    text = """pool (float[2, 3, 8, 7] x) => (float[2, 3, A, B] y) {
+        y = MaxPool<kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 0], ceil_mode=1>(x)
+    }"""
+    x = np.random.default_rng(0).normal(size=(2, 3, 8, 7))
+    x[0, 1, 3, 6] = x[1, 2, 7, 0] = np.nan
+    trainers = [training.Trainer(graph(text), providers=each) for each in ("dnnl", "cpu")]
+    found, expected = (trainer.evaluate({"x": x})["y"] for trainer in trainers)
+    np.testing.assert_equal(found, expected)
+    assert np.isnan(found).sum() == 4

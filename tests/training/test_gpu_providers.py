@@ -13,6 +13,8 @@ import allocator
 from allocator import Device, MemoryType, testing, training
 from allocator.training._program import lowering, transfers
 
+#: How they show: as a label that is none, as other results, or to the simulator.
+STALE_BYTES = "is out of range|Not equal to tolerance|pinned source changed"
 WAITS = ("cuStreamSynchronize", "cuCtxSynchronize", "cuEventSynchronize")
 
 
@@ -109,7 +111,7 @@ def test_copies_are_made_at_the_borders_between_providers(cupy):
 @pytest.mark.parametrize("vendor", ["cuda", "rocm"])
 def test_without_the_wait_for_a_download_these_tests_fail(vendor, monkeypatch):
     monkeypatch.setattr(transfers, "waiting", lambda device: lambda addresses: lambda: None)
-    with pytest.raises((AssertionError, ValueError)), simulation(vendor):
+    with pytest.raises((AssertionError, ValueError), match=STALE_BYTES), simulation(vendor):
         cross_borders(vendor)
 
 
@@ -124,7 +126,7 @@ def test_with_cpu_input_in_pinned_memory_these_tests_fail(vendor, monkeypatch):
     with simulation(vendor):
         cross_borders(vendor, debug=False)
     monkeypatch.setattr(lowering, "device_for", mistaken)
-    with pytest.raises((AssertionError, ValueError)), simulation(vendor):
+    with pytest.raises((AssertionError, ValueError), match=STALE_BYTES), simulation(vendor):
         cross_borders(vendor, debug=False)
 
 

@@ -17,7 +17,7 @@ from allocator.training._providers.cpu import is_built_in_float32
 from allocator.training._providers.onednn import Argument, Chosen, Layout, Primitive
 from allocator.training._providers.provider import Provider
 from allocator.training._tape import Tape
-from allocator.training._tensor import Shape, Tensor, dense_strides
+from allocator.training._tensor import Array, Shape, Tensor, dense_strides
 
 _MOST_IMAGE_AXES = 5
 
@@ -179,7 +179,10 @@ class DnnlProvider(Provider):
         shape, arguments = _pooling(is_max, x.shape, **attributes)
         primitive = self._primitive("pooling_forward", onednn.INFERENCE, *arguments)
         y = tape.empty(shape, x.dtype, channels_last(x.ndim))
-        self._run(tape, primitive, {Argument.SOURCE: self._images(tape, x)}, {Argument.RESULT: y})
+        x = self._images(tape, x)
+        self._run(tape, primitive, {Argument.SOURCE: x}, {Argument.RESULT: y})
+        if is_max:
+            tape.call(functools.partial(_pass_nan_on, Window.over(x.shape, **attributes)), x, out=y)
         return y
 
     def _pool_grad(
@@ -198,6 +201,16 @@ class DnnlProvider(Provider):
         backward = self._primitive("pooling_backward", *arguments, forward)
         self._run(tape, backward, reads, {Argument.SOURCE_GRADIENT: dx})
         return dx
+
+
+def _pass_nan_on(window: Window, x: Array, out: Array) -> None:
+    """oneDNN's maximum skips NaN, which would leave a ruined step with a finite loss."""
+    if np.isnan(x.max()):
+        ends = zip(window.before, window.after, window.overhang, strict=True)
+        is_nan = np.pad(np.isnan(x), [(0, 0), (0, 0), *((a, b + over) for a, b, over in ends)])
+        for place in window.places():
+            steps = zip(place, window.output, window.strides, strict=True)
+            out[is_nan[(..., *(slice(at, at + n * step, step) for at, n, step in steps))]] = np.nan
 
 
 def _opaque(tape: Tape, primitive: Primitive, argument: Argument) -> Tensor:

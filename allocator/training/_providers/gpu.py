@@ -91,6 +91,12 @@ class CupyTape(Tape):
         if function == "matmul":
             *operands, out = self._for_matmul(args[0], args[1], out)
             args = tuple(operands)
+        else:  # it scans only rows
+            args, out = (
+                (args[0].move_axis(keywords["axis"], -1),),
+                out.move_axis(keywords["axis"], -1),
+            )
+            keywords["axis"] = -1
         dense = out if out.is_contiguous else self.empty(out.shape, out.dtype)
         super().call(function, *args, **{**keywords, "out": dense})
         if dense is not out:

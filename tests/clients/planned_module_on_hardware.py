@@ -1,0 +1,32 @@
+"""PlannedModule on a real GPU, against PyTorch on it. Only `make test-gpu` collects this."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from support import TESTS
+
+from allocator import training
+
+sys.path.append(str(TESTS / "training"))
+from small_graphs import TorchClassifier, batch
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_planned_module_trains_as_pytorch_does(own_stream):
+    eager = TorchClassifier().cuda()
+    planned = training.PlannedModule(copy.deepcopy(eager), fallback=False)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        for module in eager, planned:
+            optimizer = torch.optim.SGD(module.parameters(), 0.1)
+            for seed in range(5):
+                x, target = (
+                    torch.from_numpy(each).cuda() for each in batch(5 + seed, seed).values()
+                )
+                torch.nn.functional.cross_entropy(module(x), target).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.testing.assert_close(planned.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-4)
+    assert training.report(planned).planned_steps == 5
