@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.nn import functional as F
 
 from allocator.training._torch.errors import UnsupportedOperatorError
@@ -189,6 +190,24 @@ def _assign_where(x: Tensor, indices: Sequence[Any], value: Tensor, add: bool = 
 def _squared_error(x: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
     error = x - target
     return _reduced(error * error, reduction)
+
+
+@decomposes("one_hot")
+def _one_hot(labels: Tensor, count: int = -1) -> Tensor:
+    classes = torch.arange(int(labels.max()) + 1 if count == -1 else count, device=labels.device)
+    checked = classes.index_select(0, labels.flatten())  # fails for a label out of range
+    return (checked.view(*labels.shape, 1) == classes).long()
+
+
+@decomposes("binary_cross_entropy")
+def _binary_cross_entropy_of_probabilities(x: Tensor, target: Tensor, *args: Any) -> Tensor:
+    is_wrong = ~((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)).all()
+    # A graph has no assertions, but an index out of range fails the forward pass.
+    one = x.new_ones(1).index_select(0, is_wrong.long().view(1)).squeeze(0)
+    loss: Tensor = decomposition_table[torch.ops.aten.binary_cross_entropy.default](
+        x, target, *args
+    )
+    return loss * one
 
 
 @decomposes("binary_cross_entropy_with_logits")

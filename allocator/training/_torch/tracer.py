@@ -28,6 +28,7 @@ from allocator.training._torch.errors import ExportError, UnsupportedOperatorErr
 from allocator.training._torch.inference import Inference
 from allocator.training._torch.methods import MethodWatcher
 from allocator.training._torch.sizes import Size, Symbols
+from allocator.training._torch.stock_layers import traceable
 from allocator.training._torch.translations import TRANSLATIONS, Operand
 
 
@@ -69,6 +70,7 @@ class Tracer(TorchDispatchMode):
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
         with (
+            traceable(),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch._C._AutoDispatchBelowADInplaceOrView(),

@@ -1,13 +1,13 @@
 """A step as one node of PyTorch's autograd graph."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from allocator.training._torch.planned.fallback import Obstacle
+from allocator.training._torch.planned.fallback import HOW_TO_RUN_IN_PYTORCH, Obstacle
 from allocator.training._torch.planned.step import Step
 from allocator.training._torch.planned.watch import kind_of
 
@@ -42,6 +42,7 @@ class Planned(torch.autograd.Function):
         ctx.step, ctx.lock, ctx.report, ctx.is_first = step, lock, report, True
         ctx.kinds = [kind_of(x)[:3] for x in saved]
         ctx.save_for_backward(*saved)
+        ctx.unspent, ctx.kept = frozenset(step.capture.differentiable), None
         ctx.set_materialize_grads(False)
         named = zip(step.request.outputs, outputs, strict=True)
         ctx.mark_non_differentiable(*(x for n, x in named if n not in step.capture.differentiable))
@@ -50,11 +51,11 @@ class Planned(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         step: Step = ctx.step
-        tensors = ctx.saved_tensors  # raises if one has been changed in place
-        if [kind_of(x)[:3] for x in tensors] != ctx.kinds:
-            raise RuntimeError("a weight has changed its shape, type or device since forward")
         named = zip(step.request.outputs, given, strict=True)
         seeds = {name: seed for name, seed in named if seed is not None}
+        tensors = _saved_tensors(ctx, seeds)
+        if [kind_of(x)[:3] for x in tensors] != ctx.kinds:
+            raise RuntimeError("a weight has changed its shape, type or device since forward")
         gradients: Sequence[Tensor | None] = [None] * len(tensors)
         with ctx.lock:
             if seeds and torch.is_grad_enabled():
@@ -65,6 +66,26 @@ class Planned(torch.autograd.Function):
                     step.capture.seeds, ctx.is_first = tuple(seeds), False
         pairs = zip(gradients, tensors, strict=True)
         return (None,) * 4 + tuple(None if dx is None else dx.to(x.device) for dx, x in pairs)
+
+
+def _saved_tensors(ctx: Any, seeds: Collection[str]) -> Sequence[Tensor]:
+    """Autograd frees them after one pass, so they are kept for the heads that are yet to come."""
+    tensors: Sequence[Tensor]
+    if ctx.kept is None or not ctx.unspent.issuperset(seeds):
+        tensors = ctx.saved_tensors  # raises if they are freed, or one has been changed in place
+    else:
+        tensors, versions = ctx.kept
+        if [x._version for x in tensors] != versions:
+            raise RuntimeError(
+                "an argument or a weight has been modified by an inplace operation since forward; "
+                "run every head's backward pass before the optimizer's step"
+            )
+    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        upstream = ctx.step.capture.upstream
+        spent = set(seeds).union(*(upstream[name] for name in seeds))
+        ctx.unspent = ctx.unspent - spent
+        ctx.kept = (tensors, [x._version for x in tensors]) if ctx.unspent else None
+    return tensors
 
 
 def _differentiable_gradients(
@@ -79,7 +100,7 @@ def _differentiable_gradients(
         why = "its dropout masks" if capture.has_dropout else "it after the module has changed"
         raise RuntimeError(
             f"create_graph=True needs PyTorch to repeat the forward pass, and it cannot repeat "
-            f"{why}; call the module that PlannedModule was given for this loss"
+            f"{why}; {HOW_TO_RUN_IN_PYTORCH}"
         )
     report(Obstacle("operator", "a plan's backward pass has no gradient, which create_graph needs"))
     # An alias for each use, or a tensor that is passed twice would get its whole gradient twice.

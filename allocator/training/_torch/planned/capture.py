@@ -1,5 +1,6 @@
 """One export of a module, with all that tells which calls it serves."""
 
+import collections
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -62,6 +63,8 @@ class Capture:
             for name, value in outputs.items()
             if value in varying and value.dtype and value.dtype.is_floating_point()
         ]
+        #: For each of those, the others that a gradient flows to from it.
+        self.upstream = self._trace_back({name: outputs[name] for name in self.differentiable})
         self._wanted = tuple(wanted) if self.differentiable else ()
         scalars = [name for name in self.differentiable if not outputs[name].shape]
         #: The outputs that the next backward pass is expected to start from.
@@ -111,10 +114,24 @@ class Capture:
         for node in self.exported.model.graph:
             if not varying.isdisjoint(node.inputs):
                 has_kinks |= node.op_type in _KINKS
-                operator = self.model.operators.get(name_of(node))
-                if node.op_type != "Shape" and not (operator and operator.gradient is no_gradient):
+                if self._has_gradient(node):
                     varying.update(node.outputs)
         return varying, has_kinks
+
+    def _trace_back(self, outputs: Mapping[str, ir.Value]) -> dict[str, frozenset[str]]:
+        reached = collections.defaultdict[ir.Value | None, frozenset[str]](frozenset)
+        for name, value in outputs.items():
+            # An argument, or a tensor that is returned twice, comes out through an Identity.
+            node = value.producer()
+            reached[node.inputs[0] if node and node.op_type == "Identity" else value] |= {name}
+        for node in filter(self._has_gradient, self.exported.model.graph):
+            for value in node.outputs:
+                reached[value] = reached[value].union(*(reached[x] for x in node.inputs))
+        return {name: reached[value] - {name} for name, value in outputs.items()}
+
+    def _has_gradient(self, node: ir.Node) -> bool:
+        operator = self.model.operators.get(name_of(node))
+        return node.op_type != "Shape" and not (operator and operator.gradient is no_gradient)
 
     def _forget_weights(self) -> None:
         """A plan needs only their kinds, and must not keep alive those that get replaced."""

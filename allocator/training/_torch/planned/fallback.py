@@ -14,6 +14,10 @@ Cause: TypeAlias = Literal["device", "data", "model", "operator"]
 Policy: TypeAlias = bool | str | Iterable[str] | None
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 VARIABLE = "ALLOCATOR_FALLBACK"
+HOW_TO_RUN_IN_PYTORCH = (
+    "keep the module that you wrap, as in `planned = PlannedModule(model)`, and call `model` for "
+    "this loss: the two share their weights"
+)
 
 _WORDS = dict.fromkeys(("1", "true", "all"), CAUSES) | dict.fromkeys(("0", "false", "none"), ())
 #: Reasons that differ only in sizes, counts or addresses are one reason.

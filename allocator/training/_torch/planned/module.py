@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from allocator.training import _plugins, _providers
 from allocator.training._graph.transformers import Transformer
@@ -115,6 +116,8 @@ class _PlannedForward:
         def forward(self: PlannedModule, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 return _call_uncompiled(self._allocator_runner, args, kwargs)
+            if "parametrizations" in self._modules:
+                _refuse_late_parametrization(self)
             return self._allocator_runner(args, kwargs)
 
         self._function = functools.wraps(original)(forward)
@@ -129,6 +132,17 @@ class _PlannedForward:
 
     def __delete__(self, module: PlannedModule) -> None:
         self.__set__(module, None)
+
+
+def _refuse_late_parametrization(planned: PlannedModule) -> None:
+    """It changes the class of the object that it is given, which the two do not share."""
+    original = type(planned._allocator_runner.module)
+    for name in vars(type(planned)):
+        if parametrize.is_parametrized(planned, name) and not hasattr(original, name):
+            raise TypeError(
+                f"the {name} of a planned {original.__name__} was parametrized after it was "
+                "wrapped: register the parametrization first, then call PlannedModule"
+            )
 
 
 def _blank(original: type[nn.Module]) -> PlannedModule:

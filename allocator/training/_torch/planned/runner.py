@@ -19,11 +19,11 @@ from allocator.training._program.cache import Programs
 from allocator.training._program.program import Options, Program
 from allocator.training._providers.provider import Provider
 from allocator.training._tensor import CPU
-from allocator.training._torch import dropout, tracer
+from allocator.training._torch import dropout, stock_layers, tracer
 from allocator.training._torch.calls import flatten_call
 from allocator.training._torch.errors import ExportError
 from allocator.training._torch.export import export
-from allocator.training._torch.planned import autograd, obstacles
+from allocator.training._torch.planned import autograd, lineage, obstacles
 from allocator.training._torch.planned.capture import Capture, apart
 from allocator.training._torch.planned.comparison import compare
 from allocator.training._torch.planned.devices import device_of
@@ -84,6 +84,8 @@ class Runner:
         self._planned_steps = self._exports = self._denials = 0
         self._credit: float = _BURST
         self._latest: tuple[Program, Programs] | None = None
+        #: Why a backward pass has shown that calls with gradients need PyTorch.
+        self._objection: str | None = None
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch._C._len_torch_dispatch_stack() and _is_inside_another_export():
@@ -132,6 +134,8 @@ class Runner:
     def _planned(
         self, key: Hashable, leaves: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if self._objection is not None and torch.is_grad_enabled():
+            raise Obstacle("model", self._objection)
         capture = self._capture(key, leaves, args, kwargs)
         tensors = capture.tensors(leaves)
         with _as_obstacle("model", capture.watch, is_of_shapes=True):
@@ -144,9 +148,14 @@ class Runner:
         self._credit = min(_BURST, self._credit + 1 / _STEPS_PER_EXPORT)
         self._latest = step.program, programs
         self._refusals.pop(key, None)
-        return capture.exported.rebuild(
-            autograd.record(step, tensors, outputs, self._lock, self.admit)
-        )
+        results = autograd.record(step, tensors, outputs, self._lock, self.admit)
+        if any(capture.upstream.values()) and not torch.is_inference_mode_enabled():
+            named = dict(zip(capture.exported.outputs, results, strict=True))
+            results = lineage.linked(named, capture.upstream, self._give_up)
+        return capture.exported.rebuild(results)
+
+    def _give_up(self, reason: str) -> None:
+        self._objection = reason
 
     def _capture(
         self, key: Hashable, leaves: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -165,7 +174,8 @@ class Runner:
         self._exports += 1
         reads: Reads = {}
         with _as_obstacle("model", (self.module, reads), has_other_shapes):
-            with recording(reads):
+            # The export looks up the module's own forward before its trace begins.
+            with recording(reads), stock_layers.traceable():
                 exported = export(self.module, args, kwargs, own_hooks_run=True)
             capture = Capture(self.module, key, leaves, exported, reads, self._operators)
             programs = self._programs_on(device_of(capture.place))
