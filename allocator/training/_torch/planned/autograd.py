@@ -74,7 +74,7 @@ def _saved_tensors(ctx: Any, seeds: Collection[str]) -> Sequence[Tensor]:
     if ctx.kept is None or not ctx.unspent.issuperset(seeds):
         tensors = ctx.saved_tensors  # raises if they are freed, or one has been changed in place
     else:
-        tensors, versions = ctx.kept
+        tensors, versions = tuple(ctx.kept[0]), ctx.kept[1]
         if [x._version for x in tensors] != versions:
             raise RuntimeError(
                 "an argument or a weight has been modified by an inplace operation since forward; "
