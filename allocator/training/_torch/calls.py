@@ -27,11 +27,34 @@ class OmittedCache:
         )
 
 
+class _Repeated:
+    """The kind of an argument that is the very tensor that an earlier leaf is."""
+
+
 def flatten_call(
-    args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    args: tuple[Any, ...], kwargs: Mapping[str, Any], by_identity: bool = True
 ) -> tuple[list[torch.Tensor], Structure]:
-    """Returns a call's tensors, and a key that is equal for calls that differ only in sizes."""
-    return flatten((args, kwargs))
+    """Returns a call's tensors, and a key that is equal for calls that differ only in sizes.
+
+    With `by_identity` the key tells which of them are one object, as `x is y` would.
+    """
+    leaves, key = flatten((args, kwargs))
+    if by_identity and len(set(map(id, leaves))) < len(leaves):
+        key = _with_repeats(key, enumerate(leaves), {})
+    return leaves, key
+
+
+def _with_repeats(
+    structure: Structure, leaves: Iterator[tuple[int, torch.Tensor]], firsts: dict[int, int]
+) -> Structure:
+    kind, detail, children = structure
+    if kind is torch.Tensor:
+        place, leaf = next(leaves)
+        first = firsts.setdefault(id(leaf), place)
+        return structure if first == place else (_Repeated, first, None)
+    if not children:
+        return structure
+    return kind, detail, tuple([_with_repeats(child, leaves, firsts) for child in children])
 
 
 def flatten(tree: Any, dropped: tuple[type, ...] = ()) -> tuple[list[torch.Tensor], Structure]:
@@ -66,18 +89,19 @@ def _describe(item: Any, leaves: list[torch.Tensor], dropped: tuple[type, ...]) 
 
 def rebuild(structure: Structure, leaves: Iterable[Any]) -> Any:
     """The inverse of `flatten`."""
-    return _build(structure, iter(leaves))
+    return _build(structure, iter(leaves), [])
 
 
-def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
+def _build(structure: Structure, leaves: Iterator[Any], taken: list[Any]) -> Any:
     kind, detail, children = structure
-    if kind is torch.Tensor:
-        return next(leaves)
+    if kind is torch.Tensor or kind is _Repeated:
+        taken.append(next(leaves))
+        return taken[detail if kind is _Repeated else -1]
     if kind is OmittedCache:
         return OmittedCache()
     if children is None:
         return detail
-    items = [_build(child, leaves) for child in children]
+    items = [_build(child, leaves, taken) for child in children]
     if detail is None:
         return kind(items)
     fields = dict(zip(detail, items, strict=True))
@@ -112,7 +136,7 @@ def output_names(result: Structure) -> list[str]:
 
 def _paths(structure: Structure, prefix: str) -> Iterator[str]:
     kind, keys, children = structure
-    if kind is torch.Tensor:
+    if kind is torch.Tensor or kind is _Repeated:
         yield prefix
     elif children:
         for key, child in zip(keys or range(len(children)), children, strict=True):

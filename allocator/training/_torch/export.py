@@ -50,7 +50,7 @@ class Exported:
     def flatten(
         args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[list[Tensor], calls.Structure]:
-        return calls.flatten_call(args, kwargs)
+        return calls.flatten_call(args, kwargs, by_identity=False)
 
     def accepts(self, shapes: Shapes) -> bool:
         """Whether the graph does what forward does for leaves of these shapes."""
@@ -85,12 +85,14 @@ def export(
     """Traces `module(*args, **kwargs)` in its present training flags, silently and without effect.
 
     `own_hooks_run` is for a caller that is inside the module's call already, and within autograd.
+    Its graph also depends on which arguments are one tensor; any other reads each of its inputs.
     """
     with one_at_a_time, quiet():
         try:
             refusals.refuse_hooks(module, own_hooks_run=own_hooks_run)
             _refuse_cumulative_averages(module)
-            return _most_general(module, module.forward, args, kwargs)
+            leaves, key = calls.flatten_call(args, kwargs, by_identity=own_hooks_run)
+            return _most_general(module, module.forward, leaves, key)
         except ExportError:
             raise
         except Exception as error:
@@ -114,10 +116,20 @@ def _refuse_cumulative_averages(module: nn.Module) -> None:
             raise ExportError(f"batch norm {name} has momentum=None; give it a fixed momentum")
 
 
+def _refuse_foreign_statistics(model: ir.Model, buffers: Sequence[str]) -> None:
+    """They would be constants of the graph, which no step updates."""
+    for node in model.graph:
+        if node.op_type == "BatchNormalization" and node.attributes.get_int("training_mode"):
+            held = [x.name for x in node.inputs[3:] if x is not None and x.is_initializer()]
+            if not set(buffers).issuperset(held):
+                raise ExportError(
+                    "forward trains a batch norm whose statistics are not its buffers"
+                )
+
+
 def _most_general(
-    module: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: nn.Module, forward: Callable[..., Any], leaves: list[Tensor], key: calls.Structure
 ) -> Exported:
-    leaves, key = calls.flatten_call(args, kwargs)
     *symbolic, static = layouts(leaves)
     for layout in symbolic:
         try:
@@ -144,7 +156,11 @@ def _trace(
     args, kwargs = calls.rebuild(key, stand_ins)
     snapshot = Snapshot(module)
     with snapshot.restored():
-        with refusals.refusing_python_randomness(), tracer.tracing():
+        with (
+            refusals.refusing_changed_arguments(args, kwargs),
+            refusals.refusing_python_randomness(),
+            tracer.tracing(),
+        ):
             result = forward(*args, **kwargs)
         snapshot.refuse_side_effects()
         buffers_after = dict(module.named_buffers(remove_duplicate=False))
@@ -161,6 +177,7 @@ def _trace(
         assembly.used(module.named_parameters()),
         assembly.used(module.named_buffers()),
     )
+    _refuse_foreign_statistics(model, buffers)
     names = parameters, buffers, inputs, outputs, updates
     return Exported(model, *names, rates, key, structure, dropped, symbols.guards())
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as global_hooks
 
-from allocator.training._torch.errors import ExportError, HookError
+from allocator.training._torch import calls
+from allocator.training._torch.errors import ExportError, HookError, StructureError
 
 _HOOKS = ("forward_pre", "forward", "backward_pre", "backward")
 
@@ -77,6 +79,18 @@ def refusing_python_randomness() -> Iterator[None]:
     finally:
         random.setstate(own)
         np.random.set_state(numpys)
+
+
+@contextlib.contextmanager
+def refusing_changed_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+    """Forward is traced on copies of the caller's lists, dicts and dataclasses."""
+    leaves, structure = calls.flatten((args, kwargs))
+    yield
+    with contextlib.suppress(StructureError):
+        leaves_after, structure_after = calls.flatten((args, kwargs))
+        if structure_after == structure and all(map(operator.is_, leaves_after, leaves)):
+            return
+    raise ExportError("forward changes a list, dict or dataclass among its arguments")
 
 
 def reads_values() -> ExportError:

@@ -1,36 +1,47 @@
 """Notices when a module is no longer what was exported.
 
-Only the attributes that forward has read are watched, so a counter that the training loop keeps on
-the module costs no export, and a check is a few passes over flat lists.
+Only the attributes that forward has read are watched, with all that is within them. So a counter
+that the training loop keeps on the module costs no export, and a check is a few passes over lists.
 """
 
 import collections
 import contextlib
 import itertools
 import operator
-import types
+import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
 from torch import Tensor, nn
 
 from allocator.training._torch import refusals
 from allocator.training._torch.export import one_at_a_time
+from allocator.training._torch.walk import COLLECTIONS, Slots, is_same, items_of, walk
 
-#: The names that were looked up in each module's attributes, by the identity of that dict.
-Reads: TypeAlias = dict[int, set[str]]
+#: Each module and the names that were looked up in it, by the identity of its attributes' dict.
+Reads: TypeAlias = dict[int, tuple[weakref.ref[nn.Module], set[str]]]
 
 kind_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_ABSENT = object()
 _HOLDERS = ("_parameters", "_buffers")
-_OPAQUE: tuple[type, ...] = (nn.Module, Tensor, type, types.FunctionType, types.ModuleType)
+#: Looking up no more than these is no use of a module.
+_INTROSPECTION = {"__class__", "__dict__"}
 #: How many items a check gets through in about a microsecond.
 _ITEMS_PER_CALL = 24
 
 
 @contextlib.contextmanager
 def recording(reads: Reads) -> Iterator[None]:
+    thread = threading.get_ident()
+
     def note(module: nn.Module, name: str) -> Any:
-        reads.setdefault(id(object.__getattribute__(module, "__dict__")), set()).add(name)
+        if threading.get_ident() == thread:
+            key = id(object.__getattribute__(module, "__dict__"))
+            if key not in reads or reads[key][0]() is None:  # forward may make and drop modules
+                reads[key] = weakref.ref(module), set()
+            reads[key][1].add(name)
         return object.__getattribute__(module, name)
 
     with one_at_a_time:
@@ -57,20 +68,29 @@ class Watch:
     ) -> None:
         self._dicts: list[dict[Any, Any]] = []
         self._keys: list[Any] = []
-        self._lists: list[list[Any]] = []
+        self._collections: list[Any] = []
+        self._others: list[Any] = []  # arrays and slots
+        self._tensors: list[Tensor] = []
         self._sized: dict[int, Any] = {id(hooks): hooks for hooks in refusals.hooks_of_all()}
         self._holders: list[dict[str, Any]] = []
         self._names: list[str] = []
-        for attributes in map(vars, module.modules()):
-            for name in reads.get(id(attributes), set()).union(["_modules"]).difference(_HOLDERS):
+        seen: dict[int, Any] = {}
+        own = {id(attributes): attributes for attributes in map(vars, module.modules())}
+        for key, attributes in (own | _modules_in(reads)).items():
+            names = {"_modules", *_HOLDERS, *(reads[key][1] if key in reads else ())}
+            if key in own:  # the weights of any other module are constants of the graph
+                self._add_weights(attributes)
+                names.difference_update(_HOLDERS)
+            for name in names:
                 value = attributes.get(name)
                 if not switches_only or name == "_modules" or isinstance(value, bool | None):
                     self._add(attributes, [name])
-                    self._add_contents(value)
-            self._add_weights(attributes)
+                    self._add_contents(value, seen)
         self._values, self._lengths = self._read(), list(map(len, self._sized.values()))
+        self._other_items = self._read_others()
         self._constants = [tensor for tensor in constants if not tensor.is_inference()]
         self._versions = self._read_versions()
+        self._tensor_kinds = list(map(kind_of, self._tensors))
         weights = self.weights()
         self._kinds = list(map(kind_of, weights))
         self._places = collections.defaultdict[int, list[int]](list)
@@ -85,9 +105,11 @@ class Watch:
             return False
         values = self._read()
         if not all(map(operator.is_, values, self._values)):
-            if not all(map(_is_same, values, self._values)):
+            if not all(map(is_same, values, self._values)):
                 return False
             self._values = values
+        if not is_same(self._read_others(), self._other_items):
+            return False
         weights = self.weights()
         try:
             kinds = list(map(kind_of, weights))
@@ -97,6 +119,7 @@ class Watch:
             kinds == self._kinds
             and all(weights[first] is weights[other] for first, other in self._ties)
             and self._read_versions() == self._versions
+            and list(map(kind_of, self._tensors)) == self._tensor_kinds
         )
 
     def weights(self) -> list[Any]:
@@ -118,16 +141,18 @@ class Watch:
             self._dicts.append(holder)
             self._keys.append(key)
 
-    def _add_contents(self, value: Any) -> None:
-        """One level down: a dict's or a list's items, or the fields of a configuration."""
-        if not isinstance(value, (dict, list, *_OPAQUE)):
-            value = getattr(value, "__dict__", None)
-        if isinstance(value, dict | list) and id(value) not in self._sized:
-            self._sized[id(value)] = value
-            if isinstance(value, dict):
-                self._add(value, value)
-            else:
-                self._lists.append(value)
+    def _add_contents(self, value: Any, seen: dict[int, Any]) -> None:
+        for _, item in walk(value, "", seen):
+            if isinstance(item, dict):
+                self._sized[id(item)] = item
+                self._add(item, item)
+            elif isinstance(item, COLLECTIONS):
+                self._sized[id(item)] = item
+                self._collections.append(item)
+            elif isinstance(item, np.ndarray | Slots):
+                self._others.append(item)
+            elif type(item) in (Tensor, nn.Parameter) and not item.is_nested:
+                self._tensors.append(item)
 
     def _add_weights(self, attributes: dict[str, Any]) -> None:
         self._add(attributes, _HOLDERS)
@@ -141,15 +166,17 @@ class Watch:
                     self._names.append(name)
 
     def _read(self) -> list[Any]:
-        return [*map(dict.get, self._dicts, self._keys), *itertools.chain(*self._lists)]
+        values = map(dict.get, self._dicts, self._keys, itertools.repeat(_ABSENT))
+        return [*values, *itertools.chain(*self._collections)]
 
-    def _read_versions(self) -> list[tuple[int, int]]:
-        return [(tensor._version, tensor.data_ptr()) for tensor in self._constants]
+    def _read_others(self) -> tuple[Any, ...]:
+        return tuple(itertools.chain(*map(items_of, self._others)))
+
+    def _read_versions(self) -> list[tuple[int, int, bool]]:
+        return [(x._version, x.data_ptr(), x.requires_grad) for x in self._constants]
 
 
-def _is_same(now: Any, before: Any) -> bool:
-    if now is before or type(now) is not type(before):
-        return now is before
-    if isinstance(now, tuple):
-        return len(now) == len(before) and all(map(_is_same, now, before))
-    return isinstance(now, int | float | str) and now == before
+def _modules_in(reads: Reads) -> dict[int, dict[str, Any]]:
+    """The attributes of all that were used, be they submodules or kept in a list or a global."""
+    used = {key: module() for key, (module, names) in reads.items() if names - _INTROSPECTION}
+    return {key: vars(module) for key, module in used.items() if module is not None}
