@@ -220,10 +220,10 @@ def test_an_index_or_label_out_of_range_is_raised_and_changes_no_buffer(index, l
     bad = torch.tensor([1, index]), torch.tensor([1, label])
     with pytest.raises(IndexError):  # the first step is PyTorch's too
         training.PlannedModule(module, fallback=False)(*bad)
-    planned(good, good)
+    planned(good, good.clone())
     with pytest.raises(ValueError, match="out of range"):
         planned(*bad)
-    planned(good, good).backward()
+    planned(good, good.clone()).backward()
     assert (counts(planned), module.norm.num_batches_tracked) == ((1, 2, 0), 2)
 
 

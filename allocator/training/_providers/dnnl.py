@@ -210,7 +210,8 @@ def _pass_nan_on(window: Window, x: Array, out: Array) -> None:
         is_nan = np.pad(np.isnan(x), [(0, 0), (0, 0), *((a, b + over) for a, b, over in ends)])
         for place in window.places():
             steps = zip(place, window.output, window.strides, strict=True)
-            out[is_nan[(..., *(slice(at, at + n * step, step) for at, n, step in steps))]] = np.nan
+            seen = (slice(at, at + count * step, step) for at, count, step in steps)
+            out[is_nan[slice(None), slice(None), *seen]] = np.nan
 
 
 def _opaque(tape: Tape, primitive: Primitive, argument: Argument) -> Tensor:
