@@ -175,7 +175,7 @@ def test_a_model_past_2_gb_trains_and_saves_with_one_copy_in_memory(tmp_path):
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     with (tmp_path / "table").open("wb") as file:
         file.seek((rows - 1) * 4096)
-        file.write(np.ones(1024, np.float32))
+        file.write(np.full(1024, 0.01, np.float32))
     train_the_big_model(folder=tmp_path, rows=rows)
 
 
