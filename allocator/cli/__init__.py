@@ -6,21 +6,34 @@ import warnings
 from collections.abc import Sequence
 
 import allocator
-from allocator.cli import check, compare, devices, plan, program, replay, report, run, train
+from allocator.cli import (
+    _check,
+    _compare,
+    _devices,
+    _plan,
+    _program,
+    _replay,
+    _report,
+    _run,
+    _train,
+)
+
+__all__ = ["main"]
 
 _COMMANDS = {
-    "run": run,
-    "compare": compare,
-    "devices": devices,
-    "plan": plan,
-    "check": check,
-    "replay": replay,
-    "report": report,
-    "train": train,
+    "run": _run,
+    "compare": _compare,
+    "devices": _devices,
+    "plan": _plan,
+    "check": _check,
+    "replay": _replay,
+    "report": _report,
+    "train": _train,
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line, by default the process's own, and returns its exit status."""
     parser = argparse.ArgumentParser(
         "allocator", description="One memory arena for NumPy, PyTorch and ONNX Runtime."
     )
@@ -35,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = argparse.Namespace()
     if words and words[0] in ("run", "compare"):
-        words, arguments.program = program.split(words)
+        words, arguments.program = _program.split(words)
     parser.parse_args(words, arguments)
     prefix = f"allocator {arguments.command}:"
     warnings.formatwarning = lambda text, *_, **__: (
@@ -48,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         OSError,
         MemoryError,
         ModuleNotFoundError,
-        allocator.DeviceUnavailableError,
+        allocator.DeviceError,
     ) as error:
         print(
             prefix,

@@ -10,8 +10,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from allocator.cli.train.archive import HELD_OUT_PARTS, TRAINING_PART, Archive, match
-from allocator.cli.train.rows import Batches, Rows
+from allocator.cli._train.archive import HELD_OUT_PARTS, TRAINING_PART, Archive, match
+from allocator.cli._train.rows import Batches, Rows
 from allocator.training._losses import TARGET
 from allocator.training._tensor import Array
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from allocator.cli.train.display import Display
-from allocator.cli.train.rows import Batches, Rows
-from allocator.cli.train.task import Task
+from allocator.cli._train.display import Display
+from allocator.cli._train.rows import Batches, Rows
+from allocator.cli._train.task import Task
 from allocator.training import Trainer
 from allocator.training._losses import IGNORED_LABEL, TARGET
 from allocator.training._tensor import Array

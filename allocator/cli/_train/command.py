@@ -12,9 +12,9 @@ from typing import Any
 import onnx_ir as ir
 
 from allocator import training
-from allocator.cli.train.display import Display
-from allocator.cli.train.loop import Checkpoints, Diverged, Loop, Stopped, blaming
-from allocator.cli.train.task import Task, read_task
+from allocator.cli._train.display import Display
+from allocator.cli._train.loop import Checkpoints, Diverged, Loop, Stopped, blaming
+from allocator.cli._train.task import Task, read_task
 from allocator.training._storage import read_model
 from allocator.training._storage.destination import entry_to_replace
 from allocator.training._storage.tensors import FileTensor

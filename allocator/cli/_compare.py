@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from allocator._sizes import format_size
-from allocator.cli import program
+from allocator.cli import _program
 
 _SHOWN_ERROR_BYTES = 4000
 
@@ -46,7 +46,7 @@ class ProgramError(Exception):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    program.add_arena_options(parser)
+    _program.add_arena_options(parser)
     parser.add_argument(
         "--repeat", type=int, default=1, metavar="N", help="run each N times, and take medians"
     )
@@ -58,9 +58,9 @@ def execute(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--repeat must be 1 or more, not {arguments.repeat}")
     if arguments.program[:1] == ["-"]:
         raise ValueError("a program on standard input cannot be run twice; save it as a file")
-    command = program.command(arguments.program)
+    command = _program.command(arguments.program)
     # The arena goes first, so that a cold disk cache cannot flatter it.
-    sides = {"with": program.arena_environment(arguments), "without": program.plain_environment()}
+    sides = {"with": _program.arena_environment(arguments), "without": _program.plain_environment()}
     costs: dict[str, list[Cost]] = {side: [] for side in sides}
     outputs = set()
     for _ in range(arguments.repeat):

@@ -7,11 +7,11 @@ from typing import NoReturn
 
 from allocator import _startup
 from allocator._files import writable
-from allocator.cli import program
+from allocator.cli import _program
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    program.add_arena_options(parser)
+    _program.add_arena_options(parser)
     parser.add_argument("--stats", action="store_true", help="report on standard error at exit")
     parser.add_argument("--json", action="store_true", help="the same, as one line of JSON")
     parser.add_argument(
@@ -20,8 +20,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> NoReturn:
-    command = program.command(arguments.program)
-    environment = program.arena_environment(arguments)
+    command = _program.command(arguments.program)
+    environment = _program.arena_environment(arguments)
     if arguments.stats or arguments.json:
         environment |= _startup.ask_for_report("json" if arguments.json else "text")
     if arguments.trace is not None:

@@ -57,7 +57,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     import allocator.training  # noqa: F401  # first, since it names the extra that is missing
-    from allocator.cli.train.command import train
+    from allocator.cli._train.command import train
 
     return train(arguments)
 
