@@ -2,14 +2,16 @@
 
 import atexit
 import contextlib
+import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import allocator
 from allocator import hooks
-from allocator._arena import default_arena
 from allocator._sizes import format_size
 from allocator.hooks._frameworks import ON_GPU
 
@@ -24,9 +26,8 @@ class Settings(NamedTuple):
 
     def install(self) -> None:
         names = None if self.frameworks is None else self.frameworks.replace(",", " ").split()
-        hooks.install(
-            names, limit=self.limit, idle_delay=self.idle_delay, huge_pages=self.huge_pages
-        )
+        huge_pages = None if self.huge_pages else False  # a default needs no Arena object
+        hooks.install(names, limit=self.limit, idle_delay=self.idle_delay, huge_pages=huge_pages)
 
     def to_environment(self) -> dict[str, str]:
         values = self._asdict() | {"python": sys.prefix + " " + sys.version}
@@ -52,12 +53,14 @@ def start() -> None:
     if path := os.environ.get(PREFIX + "TRACE"):
         from allocator.tracing._native import Recording
 
-        is_owner = os.environ.pop(PREFIX + "TRACE_OWNER", None)
-        atexit.register(
-            _end_trace, Recording(default_arena(), path, "parent" if is_owner else "worker").stop
-        )
+        role = "parent" if os.environ.pop(PREFIX + "TRACE_OWNER", None) else "worker"
+        atexit.register(_end_trace, Recording(allocator.default_arena(), path, role).stop)
     if style := os.environ.pop(PREFIX + "REPORT", None):
-        atexit.register(_report, style, os.getpid())
+        # All that the report needs is imported now, before the program's modules can hide it.
+        import json
+
+        describe = functools.partial(_as_json, json.dumps) if style == "json" else _as_text
+        atexit.register(_report, describe, allocator.default_arena(), os.getpid())
 
 
 def give_way_to_the_program(imported: set[str]) -> None:
@@ -67,9 +70,16 @@ def give_way_to_the_program(imported: set[str]) -> None:
         return
     folder = script if script.is_dir() else script.resolve().parent  # "-m" and "-c" give "."
     with contextlib.suppress(OSError):
-        for name in imported - {"allocator"}:
-            if (folder / f"{name}.py").exists() or (folder / name / "__init__.py").exists():
-                del sys.modules[name]
+        is_our_checkout = (folder / "allocator" / "_startup.py").exists()
+        for name in imported:
+            place = folder.joinpath(*name.split("."))
+            is_hidden = place.with_suffix(".py").exists() or (place / "__init__.py").exists()
+            if not is_hidden or (is_our_checkout and name.partition(".")[0] == "allocator"):
+                continue
+            if name == "allocator":
+                # CuPy's hook needs it later, when the package's name leads elsewhere.
+                importlib.import_module("allocator.hooks._native_gpu")
+            del sys.modules[name]
 
 
 def _end_trace(stop: Callable[[], None]) -> None:
@@ -79,22 +89,25 @@ def _end_trace(stop: Callable[[], None]) -> None:
         print(f"allocator: {error.filename}: {error.strerror}", file=sys.__stderr__)
 
 
-def _report(style: str, process: int) -> None:
-    if os.getpid() != process:
-        return
-    stats, status = default_arena().stats(), hooks.status()
-    if style == "json":
-        import json
+def _report(
+    describe: Callable[["allocator.Stats"], str], arena: "allocator.Arena", process: int
+) -> None:
+    if os.getpid() == process:
+        print(describe(arena.stats()), file=sys.__stderr__)
 
-        states = {name: hook.state for name, hook in status.items()}
-        print(json.dumps({"stats": stats.as_dict(), "hooks": states}), file=sys.__stderr__)
-        return
+
+def _as_json(encode: Callable[[object], str], stats: "allocator.Stats") -> str:
+    states = {name: hook.state for name, hook in hooks.status().items()}
+    return encode({"stats": stats.as_dict(), "hooks": states})
+
+
+def _as_text(stats: "allocator.Stats") -> str:
     lines = [
         f"peak live {format_size(stats.peak_live_bytes)}, "
         f"peak reserved {format_size(stats.peak_reserved_bytes)}, "
         f"{stats.allocations:,} allocations, {stats.failures:,} failures"
     ]
-    for name, hook in status.items():
+    for name, hook in hooks.status().items():
         usage = stats.frameworks[name.partition(".")[0]]
         used = f"{format_size(usage.allocated_bytes)} in {usage.allocations:,} allocations"
         used = "on the GPU" if name in ON_GPU else used
@@ -104,4 +117,4 @@ def _report(style: str, process: int) -> None:
             "off": used if usage.allocations else "not hooked",
         }
         lines.append(f"  {name:12} {words.get(hook.state, f'left alone: {hook.reason}')}")
-    print("allocator:", "\n".join(lines), file=sys.__stderr__)
+    return "allocator: " + "\n".join(lines)

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from allocator._arena import default_arena
-from allocator._buffer import Buffer
 from allocator.hooks import _native
 
 OLDEST, NEWEST = (13, 0), (14, 99)
@@ -16,10 +14,13 @@ class _Pinned(NamedTuple):
 
     ptr: int
     size: int
-    buffer: Buffer
+    buffer: object
 
 
 def attach(cupy: ModuleType) -> None:
+    from allocator._arena import default_arena
+    from allocator.hooks._native_gpu import allocate_for
+
     cuda = cupy.cuda
     vendor = "rocm" if cuda.runtime.is_hip else "cuda"
     previous = cuda.get_allocator()
@@ -28,12 +29,12 @@ def attach(cupy: ModuleType) -> None:
     def allocate(size: int) -> Any:
         index = cuda.runtime.getDevice()
         stream = cuda.get_current_stream()
-        buffer = _native.allocate_for("cupy", default_arena(f"{vendor}:{index}"), size, stream)
+        buffer = allocate_for("cupy", default_arena(f"{vendor}:{index}"), size, stream)
         return cuda.MemoryPointer(cuda.UnownedMemory(buffer.ptr, size, buffer, index), 0)
 
     def allocate_pinned(size: int) -> Any:
         arena = default_arena(f"{vendor}_pinned:{cuda.runtime.getDevice()}")
-        buffer = _native.allocate_for("cupy", arena, size, cuda.get_current_stream())
+        buffer = allocate_for("cupy", arena, size, cuda.get_current_stream())
         return cuda.PinnedMemoryPointer(_Pinned(buffer.ptr, size, buffer), 0)
 
     def while_installed(

@@ -1,4 +1,4 @@
-"""The core's side of the hooks."""
+"""The core's side of the hooks. Every hooked program loads it, so it needs no other binding."""
 
 import os
 
@@ -7,9 +7,6 @@ from libc.stdint cimport uint32_t, uintptr_t
 
 from allocator cimport _private as core
 from allocator cimport capi
-from allocator._arena cimport Arena
-from allocator._buffer cimport allocate_buffer
-from allocator._device cimport as_device
 from allocator.capi cimport allocator_last_error, check
 
 cdef enum:
@@ -23,16 +20,18 @@ cdef uint32_t to_bits(frameworks) except? 0:
     return sum([1 << clients[name] for name in set(frameworks) & clients.keys()])
 
 
+def library_version():
+    return capi.allocator_version().decode()
+
+
 def route(frameworks):
     check(core.allocator_private_route(to_bits(frameworks)))
     core.allocator_private_name_numpy_handler("numpy" in frameworks)
 
 
-def route_thread(Arena arena, frameworks):
-    if arena is None:
-        core.allocator_private_route_thread(NULL, 0)
-    else:
-        core.allocator_private_route_thread(arena.arena, to_bits(frameworks))
+def route_thread(arena, frameworks):
+    cdef uintptr_t handle = 0 if arena is None else arena.handle
+    core.allocator_private_route_thread(<capi.allocator_arena*>handle, to_bits(frameworks))
 
 
 def is_routed(framework):
@@ -66,13 +65,3 @@ def attach_torch(library):
 def set_torch_gpu(*, is_hip):
     core.allocator_private_set_torch_gpu_kind(
         capi.ALLOCATOR_KIND_ROCM if is_hip else capi.ALLOCATOR_KIND_CUDA)
-
-
-def allocate_for(framework, Arena arena not None, size, stream):
-    return allocate_buffer(arena.arena, size, 0, stream, False, clients[framework])
-
-
-def onnxruntime_entry_points(device):
-    cdef core.allocator_private_entry_points points
-    check(core.allocator_private_onnxruntime_entry_points(as_device(device).value, &points))
-    return <uintptr_t>points.allocate, <uintptr_t>points.free, <uintptr_t>points.empty_cache

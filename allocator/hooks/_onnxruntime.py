@@ -4,7 +4,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from allocator._device import Device
+import allocator
 from allocator._paths import CORE_LIBRARY
 from allocator.hooks import _native
 
@@ -21,11 +21,14 @@ def attach(ort: ModuleType) -> None:
     _excuse_cpu_from_shrinking(ort.RunOptions)
 
 
-def onnxruntime_options(device: Device | str) -> dict[str, str]:
+def onnxruntime_options(device: "allocator.Device | str") -> dict[str, str]:
     """Provider options that make a session on a GPU draw on `device`'s default arena."""
+    from allocator.hooks._native_gpu import onnxruntime_entry_points
+
     names = "gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache"
-    addresses = map(str, _native.onnxruntime_entry_points(device))
-    return {"device_id": str(Device(device).index), **dict(zip(names, addresses, strict=True))}
+    addresses = map(str, onnxruntime_entry_points(device))
+    index = allocator.Device(device).index
+    return {"device_id": str(index), **dict(zip(names, addresses, strict=True))}
 
 
 def _make_sessions_share(ort: ModuleType) -> None:

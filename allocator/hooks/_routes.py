@@ -4,18 +4,18 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from allocator._arena import Arena, default_arena
-from allocator._device import Device
+import allocator
 from allocator._errors import OutOfMemoryError
 from allocator._sizes import Size
 from allocator.hooks import _frameworks, _native
 
+#: Values, by the arena and the name of its attribute.
+_Settings: TypeAlias = dict[tuple["allocator.Arena", str], object]
 
-@dataclass(frozen=True)
-class Hook:
+
+class Hook(NamedTuple):
     """How one framework stands."""
 
     #: `waiting` is for its import; `unsupported` comes with a reason.
@@ -26,7 +26,7 @@ class Hook:
 
 class _Scopes(threading.local):
     def __init__(self) -> None:
-        self.open: dict[object, tuple[Arena, frozenset[str]]] = {}
+        self.open: dict[object, tuple[allocator.Arena, frozenset[str]]] = {}
 
     def route_to_innermost(self) -> None:
         _native.route_thread(*next(reversed(self.open.values()), (None, frozenset())))
@@ -35,7 +35,7 @@ class _Scopes(threading.local):
 _scopes = _Scopes()
 _installed: set[str] = set()
 #: What `install` found, for `uninstall` to put back.
-_original_settings: dict[tuple[Arena, str], object] = {}
+_original_settings: _Settings = {}
 
 
 def install(
@@ -52,14 +52,14 @@ def install(
     and None leaves one as it is. `limit` may map devices to sizes. Returns `status()`.
     """
     names = _frameworks.select(_frameworks.ON_HOST if frameworks is None else frameworks)
-    host = default_arena("cpu")
     given = {"idle_delay": idle_delay, "huge_pages": huge_pages, "limit": limit}
-    settings: dict[tuple[Arena, str], object] = {
-        (host, name): value for name, value in given.items() if value is not None
+    limits = limit if isinstance(limit, Mapping) else {}
+    settings: _Settings = {
+        (allocator.default_arena(), name): value
+        for name, value in given.items()
+        if value is not None and value is not limits
     }
-    if isinstance(limit, Mapping):
-        del settings[host, "limit"]
-        settings |= {(default_arena(device), "limit"): size for device, size in limit.items()}
+    settings |= {(allocator.default_arena(at), "limit"): size for at, size in limits.items()}
     with _frameworks.lock:
         for key, original in _apply(settings).items():
             _original_settings.setdefault(key, original)
@@ -90,14 +90,16 @@ def uninstall(frameworks: str | Iterable[str] | None = None) -> None:
 
 
 @contextlib.contextmanager
-def using(arena: Arena, frameworks: str | Iterable[str] | None = None) -> Iterator[Arena]:
+def using(
+    arena: "allocator.Arena", frameworks: str | Iterable[str] | None = None
+) -> Iterator["allocator.Arena"]:
     """Sends frameworks to `arena`, in this thread. What they allocate may outlive the scope.
 
     By default these are the installed frameworks, or all of them if none is installed.
     """
-    if not isinstance(arena, Arena):
+    if not isinstance(arena, allocator.Arena):
         raise TypeError(f"using() takes an Arena, not {type(arena).__name__}")
-    if arena.device != Device("cpu"):
+    if arena.device != allocator.Device("cpu"):
         raise ValueError(f"a scope serves cpu memory, but the arena is on {arena.device}")
     if not arena.virtual_memory:
         raise ValueError("frameworks cannot draw on an arena over a fixed region")
@@ -133,7 +135,7 @@ def _status_of(name: str) -> Hook:
     return Hook("hooked" if reason is None else "unsupported", version, reason)
 
 
-def _apply(settings: Mapping[tuple[Arena, str], object]) -> dict[tuple[Arena, str], object]:
+def _apply(settings: _Settings) -> _Settings:
     """Sets all of them or none, and returns what they were."""
     originals = {(arena, name): getattr(arena, name) for arena, name in settings}
     with contextlib.ExitStack() as undo:

@@ -1,0 +1,6 @@
+from allocator._arena import Arena
+from allocator._buffer import Buffer
+from allocator._device import Device
+
+def allocate_for(framework: str, arena: Arena, size: int, stream: object) -> Buffer: ...
+def onnxruntime_entry_points(device: Device | str) -> tuple[int, int, int]: ...

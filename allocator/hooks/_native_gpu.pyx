@@ -1,0 +1,21 @@
+"""The core's side of the hooks that deal in buffers and devices."""
+
+from libc.stdint cimport uintptr_t
+
+from allocator cimport _private as core
+from allocator._arena cimport Arena
+from allocator._buffer cimport allocate_buffer
+from allocator._device cimport as_device
+from allocator.capi cimport check
+
+cdef dict clients = core.client_numbers()
+
+
+def allocate_for(framework, Arena arena not None, size, stream):
+    return allocate_buffer(arena.arena, size, 0, stream, False, clients[framework])
+
+
+def onnxruntime_entry_points(device):
+    cdef core.allocator_private_entry_points points
+    check(core.allocator_private_onnxruntime_entry_points(as_device(device).value, &points))
+    return <uintptr_t>points.allocate, <uintptr_t>points.free, <uintptr_t>points.empty_cache
