@@ -134,3 +134,22 @@ def drawn_by(framework, arena=None):
     import allocator
 
     return (arena or allocator.default_arena()).stats().frameworks[framework].allocated_bytes
+
+
+def write_classifier(model_path, data_path):
+    """Writes a model of two layers, `encoder` and `head`, and rows to train it on."""
+    import numpy as np
+    import onnx
+
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 20]> g (float[n, 4] x) => (float[n, 3] scores) {
+            hidden = MatMul(x, encoder)  active = Relu(hidden)  scores = MatMul(active, head)
+        }""")
+    random = np.random.default_rng(0)
+    for node, shape in (model.graph.node[0], (4, 80)), (model.graph.node[2], (80, 3)):
+        node.input[1] += ".weight"
+        weight = random.normal(0, 0.2, shape).astype("f4")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, node.input[1]))
+    onnx.save(model, model_path)
+    x = random.normal(size=(64, 4)).astype("f4")
+    np.savez(data_path, x=x, y=x[:, :3].argmax(1))

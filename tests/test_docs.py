@@ -1,44 +1,80 @@
-"""Runs the manual's programs, and follows its links."""
+"""Runs every fenced block of the manual, and follows its links."""
 
 import re
+import tomllib
+from pathlib import Path
 
 import pytest
+from manual import commands, fragments
+from manual.blocks import BLOCKS, PAGES
 from support import ROOT, python, run
 
 import allocator
+from allocator import planning
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(language):
-    return [
-        pytest.param(code, id=f"{page.stem}-{i}")
-        for page in PAGES
-        for i, code in enumerate(re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text()))
-    ]
+#: Blocks with these words run in `make test-full`.
+SLOW = "micromamba create", "torch.onnx.export(", "testing.client_environment(", "bench/traces/"
 
 
-@pytest.mark.parametrize("code", blocks("python"))
-def test_python_block(code, tmp_path):
-    assert python(code, cwd=tmp_path).stderr == ""
+def run_python(text):
+    assert python(text).stderr == ""
 
 
-@pytest.mark.parametrize("code", blocks("cpp"))
-def test_cpp_block(code, tmp_path):
-    home, program = allocator.get_library_dir(), tmp_path / "program"
+def run_compiled(text, *compiler):
+    home = allocator.get_library_dir()
     linking = f"-L{home}", f"-Wl,-rpath,{home}", "-lallocator"
-    run(
-        "g++",
-        "-std=c++17",
-        f"-I{allocator.get_include()}",
-        "-xc++",
-        "-",
-        *linking,
-        "-o",
-        program,
-        input=code,
-    )
-    run(program)
+    run(*compiler, f"-I{allocator.get_include()}", "-", *linking, "-o", "program", input=text)
+    run("./program")
+
+
+def plan_csv(text):
+    Path("lifetimes.csv").write_text(text)
+    lifetimes = planning.read_csv("lifetimes.csv")
+    planning.check(lifetimes, planning.solve(lifetimes).offsets)
+    assert len(lifetimes) == len(text.splitlines()) - 1
+
+
+def find_in_an_example(text):
+    """The examples' own tests install them."""
+    assert tomllib.loads(text)
+    assert any(text in path.read_text() for path in ROOT.glob("examples/*/pyproject.toml"))
+
+
+BY_TAG = {
+    "python": run_python,
+    "c": lambda text: run_compiled(text, "gcc", "-std=c99", "-xc"),
+    "cpp": lambda text: run_compiled(text, "g++", "-std=c++17", "-xc++"),
+    "sh": commands.run_lines,
+    "csv": plan_csv,
+    "toml": find_in_an_example,
+}
+#: For the tag `text`.
+BY_START = {"allocator ": commands.run_lines, "id,": plan_csv}
+
+
+def check_for(block):
+    checks = [check for words, check in fragments.CHECKS.items() if words in block.text]
+    checks += [check for tag, check in BY_TAG.items() if tag == block.tag]
+    checks += [check for start, check in BY_START.items() if block.text.startswith(start)]
+    assert checks, f"nothing runs {block.page.name}, line {block.line}: see tests/manual"
+    return checks[0]
+
+
+def case(block):
+    is_slow = any(words in block.text for words in SLOW)
+    return pytest.param(block, id=str(block), marks=[pytest.mark.full] * is_slow)
+
+
+@pytest.mark.parametrize("block", [case(block) for block in BLOCKS])
+def test_block(block, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    check_for(block)(block.text)
+
+
+def test_every_block_has_a_check_and_every_check_a_block():
+    assert set(fragments.CHECKS.values()) <= {check_for(block) for block in BLOCKS}
+    fences = sum(len(re.findall(r"(?m)^[ >]*(```|~~~)", page.read_text())) for page in PAGES)
+    assert fences == 2 * len(BLOCKS)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

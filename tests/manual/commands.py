@@ -1,0 +1,74 @@
+"""Runs a block of shell commands, in a folder with the files that the manual speaks of."""
+
+import itertools
+import re
+import shlex
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+from support import ROOT, run, write_classifier
+
+ALLOCATOR = Path(sys.executable).with_name("allocator")
+PROGRAM = "import numpy as np\nprint(np.linalg.matrix_power(np.eye(200), 10).trace())\n"
+
+
+def furnish():
+    Path("train.py").write_text(PROGRAM)
+    for name in "trace.csv", "lifetimes.csv":
+        Path(name).write_text("id,lower,upper,size\na,0,2,4096\nb,1,3,8192\nc,2,4,4096\n")
+    write_classifier("model.onnx", "data.npz")
+    shutil.copy("model.onnx", "classifier.onnx")
+    shutil.copy("data.npz", "mnist.npz")
+    for name in "bench", "examples":
+        Path(name).symlink_to(ROOT / name)
+
+
+def run_lines(text):
+    furnish()
+    # A line that is indented, or follows a backslash, goes on with the one before.
+    for line in re.sub(r"\\\n|\n +", " ", text).splitlines():
+        if words := shlex.split(line, comments=True):
+            assert words[0] in PROGRAMS, f"nothing runs {line!r}: see tests/manual"
+            PROGRAMS[words[0]](*words[1:])
+
+
+def allocator(command, *words):
+    if any(re.search(r"^[\[(]|^[A-Z]{3,}\b", word) for word in words):
+        return check_synopsis(command, " ".join(words))
+    run(ALLOCATOR, command, *words)
+    for option, value in itertools.pairwise(words):
+        if option in ("-o", "--plot", "--trace", "--checkpoint"):
+            assert Path(value).stat().st_size > 0
+    return None
+
+
+def check_synopsis(command, synopsis):
+    """It has no values to be run with, so each option must be one that the command lists."""
+    option = r"(?<![\w-])--?[a-z][\w-]*"
+    listed = re.findall(option, run(ALLOCATOR, command, "--help").stdout)
+    assert set(re.findall(option, synopsis)) <= set(listed)
+
+
+def make(*words):
+    """These targets run the tests, or take long. So make only works out what it would do."""
+    run("make", "--dry-run", *words, cwd=ROOT)
+    makefile = (ROOT / "Makefile").read_text()
+    for variable in re.findall(r"(\w+)=", " ".join(words)):
+        assert f"$({variable})" in makefile
+
+
+def pip(verb, target):
+    """What it names must exist. tests/suites/test_installation.py installs it."""
+    folder, _, extras = target.removesuffix("]").partition("[")
+    project = tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
+    assert verb == "install"
+    assert set(re.findall(r"\w+", extras)) <= project.get("optional-dependencies", {}).keys()
+
+
+def micromamba(*words):
+    run("micromamba", *words, "--yes")
+
+
+PROGRAMS = {program.__name__: program for program in (allocator, make, pip, micromamba)}

@@ -1,0 +1,74 @@
+"""The tests that NumPy, SciPy and scikit-learn ship, under `allocator run` and without it."""
+
+import collections
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from support import run
+
+pytestmark = pytest.mark.full
+
+#: Parts that make many arrays for their time, and need neither a compiler nor a network.
+PARTS = {
+    "numpy": """
+        _core/tests/test_api.py _core/tests/test_array_coercion.py _core/tests/test_dlpack.py
+        _core/tests/test_einsum.py _core/tests/test_indexing.py _core/tests/test_item_selection.py
+        _core/tests/test_multiarray.py _core/tests/test_multithreading.py _core/tests/test_nditer.py
+        _core/tests/test_numeric.py _core/tests/test_records.py _core/tests/test_regression.py
+        _core/tests/test_shape_base.py _core/tests/test_stringdtype.py _core/tests/test_ufunc.py
+        _core/tests/test_umath.py fft lib/tests/test_arraypad.py lib/tests/test_arraysetops.py
+        lib/tests/test_function_base.py lib/tests/test_histograms.py lib/tests/test_io.py
+        lib/tests/test_loadtxt.py lib/tests/test_nanfunctions.py ma
+    """,
+    "scipy": """
+        cluster fft/tests/test_basic.py interpolate/tests/test_bsplines.py
+        linalg/tests/test_basic.py ndimage signal/tests/test_signaltools.py sparse/csgraph
+        sparse/tests/test_construct.py spatial/tests/test_distance.py
+    """,
+    "sklearn": """
+        cluster/tests/test_k_means.py decomposition/tests/test_pca.py
+        linear_model/tests/test_base.py metrics/tests/test_classification.py
+        metrics/tests/test_pairwise.py preprocessing tree/tests/test_tree.py
+    """,
+}
+SETTINGS = {
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    "PYTHONHASHSEED": "0",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+def outcomes(package, folder, *runner):
+    """Each test's outcome by its id, and the run's standard error."""
+    home = Path(importlib.import_module(package).__file__).parent
+    report = folder / f"report{len(runner)}.xml"
+    apart_from_us = "-c", os.devnull, f"--rootdir={home.parent}", f"--confcutdir={home.parent}"
+    options = "-q", "-m", "not slow", "--assert=plain", "-p", "no:cacheprovider"
+    parts = [home / part for part in PARTS[package].split()]
+    command = "-m", "pytest", *apart_from_us, *options, f"--junitxml={report}", *parts
+    result = run(sys.executable, *runner, *command, cwd=folder, env=SETTINGS, status=None)
+    assert result.returncode in (0, 1), result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stderr, {
+        f"{case.get('classname')}::{case.get('name')}": case[0].tag if len(case) else "passed"
+        for case in ElementTree.parse(report).iter("testcase")
+    }
+
+
+@pytest.mark.parametrize("package", PARTS)
+def test_every_test_ends_as_it_does_without_us(tmp_path, package):
+    _, plain = outcomes(package, tmp_path)
+    errors, ours = outcomes(package, tmp_path, "-m", "allocator", "run", "--json")
+    stats = json.loads(errors.splitlines()[-1])["stats"]
+    counts = collections.Counter(ours.values())
+    print(f"{package}: {dict(counts)}; {stats['numpy_allocations']:,} blocks served")
+
+    assert ours == plain
+    assert counts["passed"] > 2000
+    assert stats["numpy_allocations"] > 100 * counts["passed"]
+    assert stats["faults"] == 0

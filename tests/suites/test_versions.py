@@ -1,0 +1,26 @@
+"""Our own tests again, at both ends of the versions that we claim."""
+
+import pytest
+from suites import installations
+from support import TESTS, run
+
+pytestmark = pytest.mark.full
+
+#: Those of the extras that need no more than the extras.
+OF_EXTRAS = "cli/test_train.py", "cli/test_train_checkpoints.py", "planning/test_pictures.py"
+VERSIONS = """
+import platform, allocator, numpy, onnxruntime, torch
+hooks = allocator.install()
+assert {hook.state for hook in hooks.values()} == {"hooked"}, hooks
+print("python", platform.python_version(), {name: hook.version for name, hook in hooks.items()})
+"""
+
+
+@pytest.mark.parametrize("parts", [["hooks"], OF_EXTRAS], ids=["hooks", "extras"])
+@pytest.mark.parametrize("end", ["oldest", "newest"])
+def test_our_tests_pass(tmp_path, end, parts):
+    python = installations.beside_frameworks(end) / "bin/python"
+    options = "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'temp'}"
+    result = run(python, "-m", "pytest", *options, *(TESTS / part for part in parts), cwd=tmp_path)
+    print(run(python, "-c", VERSIONS, cwd=tmp_path).stdout, result.stdout.splitlines()[-1])
+    assert "skipped" not in result.stdout
