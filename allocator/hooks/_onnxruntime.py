@@ -1,6 +1,8 @@
 """ONNX Runtime: the CPU memory of every session that is made from now on."""
 
 import functools
+import re
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +14,7 @@ OLDEST, NEWEST = (1, 23), (1, 32)
 
 _USE_SHARED_ALLOCATOR = "session.use_env_allocators"
 _SHRINK_AFTER_RUN = "memory.enable_memory_arena_shrinkage"
+_CANNOT_SHRINK_CPU = r"(?s)arena based allocator.*: cpu"
 
 
 def attach(ort: ModuleType) -> None:
@@ -19,6 +22,10 @@ def attach(ort: ModuleType) -> None:
     ort.SessionOptions().register_custom_ops_library(CORE_LIBRARY)
     _make_sessions_share(ort)
     _excuse_cpu_from_shrinking(ort.RunOptions)
+    session = ort.InferenceSession
+    for name in dir(session):
+        if name.partition("_")[0] == "run":
+            setattr(session, name, _mending_older_options(getattr(session, name), ort.RunOptions))
 
 
 def onnxruntime_options(device: "allocator.Device | str") -> dict[str, str]:
@@ -40,7 +47,10 @@ def _make_sessions_share(ort: ModuleType) -> None:
     ) -> None:
         if _native.is_routed("onnxruntime"):
             sess_options = ort.SessionOptions() if sess_options is None else sess_options
-            if isinstance(sess_options, ort.SessionOptions) and not _has_chosen(sess_options):
+            if (
+                isinstance(sess_options, ort.SessionOptions)
+                and _entry(sess_options.get_session_config_entry, _USE_SHARED_ALLOCATOR) is None
+            ):
                 sess_options.add_session_config_entry(_USE_SHARED_ALLOCATOR, "1")
         initialise(self, path_or_bytes, sess_options, *args, **kwargs)
 
@@ -54,15 +64,47 @@ def _excuse_cpu_from_shrinking(run_options: Any) -> None:
     @functools.wraps(add_entry)
     def add_entry_without_cpu(self: Any, key: Any, value: Any) -> None:
         if key == _SHRINK_AFTER_RUN and isinstance(value, str) and _native.is_routed("onnxruntime"):
-            value = ";".join(place for place in value.split(";") if not place.startswith("cpu"))
+            value = _without_cpu(value)
         add_entry(self, key, value)
 
     run_options.add_run_config_entry = add_entry_without_cpu
 
 
-def _has_chosen(options: Any) -> bool:
+def _mending_older_options(run: Callable[..., Any], run_options: Any) -> Callable[..., Any]:
+    """For options that were filled in while we were not installed."""
+
+    def mend(*arguments: Any) -> None:
+        for options in arguments:
+            if isinstance(options, run_options):
+                places = _entry(options.get_run_config_entry, _SHRINK_AFTER_RUN) or ""
+                if places != _without_cpu(places):
+                    options.add_run_config_entry(_SHRINK_AFTER_RUN, _without_cpu(places))
+
+    def mend_if_refused(*args: Any, **kwargs: Any) -> Any:
+        # The refusal comes before any work, so other runs need not pay for a look.
+        try:
+            return run(*args, **kwargs)
+        except Exception as error:
+            if not re.search(_CANNOT_SHRINK_CPU, str(error)):
+                raise
+        mend(*args, *kwargs.values())
+        return run(*args, **kwargs)
+
+    def mend_first(*args: Any, **kwargs: Any) -> Any:
+        if _native.is_routed("onnxruntime"):
+            mend(*args, *kwargs.values())
+        return run(*args, **kwargs)
+
+    # An asynchronous run's refusal would go to the program's callback.
+    return functools.wraps(run)(mend_first if run.__name__ == "run_async" else mend_if_refused)
+
+
+def _without_cpu(places: str) -> str:
+    return ";".join(place for place in places.split(";") if not place.startswith("cpu"))
+
+
+def _entry(get: Callable[[str], str], key: str) -> str | None:
     try:
-        options.get_session_config_entry(_USE_SHARED_ALLOCATOR)
+        return get(key)
     except RuntimeError:
-        return False
-    return True
+        return None

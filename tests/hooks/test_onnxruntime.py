@@ -1,4 +1,5 @@
 import gc
+import queue
 
 import numpy as np
 import onnxruntime as ort
@@ -50,6 +51,42 @@ def test_a_run_that_asks_to_shrink_the_arena_still_works(installed):
     options = ort.RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     assert bytes_drawn_by_a_run(ort.InferenceSession(onnx_sum_model()), options) >= 8 * MiB
+
+
+def run_asynchronously(session, options):
+    ended = queue.Queue()
+    session.run_async(None, FEEDS, lambda sums, _, error: ended.put(error or sums), None, options)
+    return ended.get(timeout=60)
+
+
+def run_bound(session, options):
+    binding = session.io_binding()
+    binding.bind_cpu_input("shape", FEEDS["shape"])
+    binding.bind_output("sum")
+    session.run_with_iobinding(binding, run_options=options)
+    return binding.copy_outputs_to_cpu()
+
+
+@pytest.mark.parametrize(
+    "run",
+    [lambda session, options: session.run(None, FEEDS, options), run_bound, run_asynchronously],
+)
+def test_so_does_one_whose_options_are_older_than_the_hook(installed, run):
+    allocator.uninstall()
+    options, threads = ort.RunOptions(), ort.SessionOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    threads.intra_op_num_threads = 2
+    allocator.install()
+    before = drawn_by("onnxruntime")
+    assert run(ort.InferenceSession(onnx_sum_model(), threads), options) == [MiB]
+    assert drawn_by("onnxruntime") >= before + 8 * MiB
+
+
+def test_a_run_that_asks_to_shrink_a_missing_arena_still_fails(installed):
+    options = ort.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0;gpu:7")
+    with pytest.raises(Exception, match="gpu:7"):
+        ort.InferenceSession(onnx_sum_model()).run(None, FEEDS, options)
 
 
 def test_a_session_returns_everything_when_it_ends(arena):

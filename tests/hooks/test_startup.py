@@ -1,6 +1,7 @@
 """What `allocator run` leaves in the program's interpreter."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -31,3 +32,24 @@ def test_a_program_keeps_its_own_module_and_gets_its_report(tmp_path, file, modu
 def test_a_program_in_the_checkout_gets_the_package_that_hooked_it():
     code = "import allocator, numpy; print(allocator.hooks.status()['numpy'].state)"
     assert run(*COMMAND, "-c", code, cwd=ROOT).stdout == "hooked\n"
+
+
+def test_a_program_that_is_only_hooked_loads_one_binding():
+    """Each costs memory, which a small program notices."""
+    code = """if True:
+        import sys
+        files = [getattr(m, "__file__", "") for n, m in sys.modules.items() if "allocator" in n]
+        print(*(file.split("/")[-1].split(".")[0] for file in files if file.endswith(".so")))
+        import allocator
+        assert set(allocator.__all__) <= set(dir(allocator))
+        from allocator import *
+    """
+    assert run(*COMMAND, "-c", code).stdout == "_native\n"
+
+
+def test_sources_that_are_not_built_say_so(tmp_path):
+    shutil.copytree(
+        ROOT / "allocator", tmp_path / "allocator", ignore=shutil.ignore_patterns("*.so", "*.pyc")
+    )
+    result = run(sys.executable, "-S", "-c", "import allocator", cwd=tmp_path, status=1)
+    assert "holds allocator's sources, which are not built" in result.stderr.splitlines()[-1]
