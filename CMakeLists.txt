@@ -6,29 +6,43 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(allocator VERSION ${version} LANGUAGES CXX)
 
 option(ALLOCATOR_BUILD_TESTS "Build the native tests, with warnings as errors" OFF)
+set(ALLOCATOR_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
+# Tests link these objects directly, and so need not compile the frameworks' hooks.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/(kernels|simulator)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/src/(hooks|kernels|simulator)/[^/]*$")
 add_library(allocator_objects OBJECT ${sources})
 target_include_directories(allocator_objects PUBLIC include src)
 target_compile_features(allocator_objects PUBLIC cxx_std_17)
-# Even in a project that names no build type: nobody wants an unoptimised allocator.
-target_compile_options(allocator_objects PRIVATE $<$<CONFIG:>:-O2>)
 target_link_libraries(allocator_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-set_target_properties(allocator_objects PROPERTIES
-  POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 
-add_library(allocator SHARED $<TARGET_OBJECTS:allocator_objects>)
+file(GLOB hook_sources CONFIGURE_DEPENDS src/hooks/*.cpp)
+add_library(allocator SHARED ${hook_sources})
 add_library(allocator::allocator ALIAS allocator)
 target_include_directories(allocator PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(allocator PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(allocator PRIVATE allocator_objects)
 target_link_options(allocator PRIVATE
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/abi/exports.map LINKER:-z,nodelete)
+
+foreach(target allocator_objects allocator)
+  # Even in a project that names no build type: nobody wants an unoptimised allocator.
+  target_compile_options(${target} PRIVATE $<$<CONFIG:>:-O2>)
+  set_target_properties(${target} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+endforeach()
+
+if(ALLOCATOR_SANITIZE)
+  target_compile_options(allocator_objects PUBLIC
+    -fsanitize=${ALLOCATOR_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  target_link_options(allocator_objects PUBLIC -fsanitize=${ALLOCATOR_SANITIZE})
+  # Public, because a program must load the sanitizer's runtime before any other library.
+  target_link_options(allocator PUBLIC -fsanitize=${ALLOCATOR_SANITIZE})
+endif()
 
 # Built only when a target asks for it.
 file(GLOB simulator_sources CONFIGURE_DEPENDS src/simulator/*.cpp)
@@ -49,5 +63,10 @@ install(DIRECTORY include/ TYPE INCLUDE)
 
 if(ALLOCATOR_BUILD_TESTS)
   target_compile_options(allocator_objects PUBLIC -Wall -Wextra -Wpedantic -Werror)
+  if(ALLOCATOR_SANITIZE)
+    # Instrumenting the standard library's templates once, not for each file, halves the build.
+    set_target_properties(allocator_objects PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
   add_subdirectory(tests/native)
 endif()

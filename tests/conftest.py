@@ -1,8 +1,7 @@
-import fcntl
 import gc
 
+import flavours
 import pytest
-from support import ROOT, run
 
 import allocator
 
@@ -23,12 +22,5 @@ def installed():
 
 @pytest.fixture(scope="session")
 def cmake_build():
-    """The CMake build of the core and its native tests, made once for all of pytest's workers."""
-    folder = ROOT / "build" / "native"
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        flags = "-DALLOCATOR_BUILD_TESTS=ON", "-DCMAKE_CXX_FLAGS=-O2 -D_GLIBCXX_ASSERTIONS"
-        run("cmake", "-S", ROOT, "-B", folder, *flags)
-        run("cmake", "--build", folder, "--parallel", 2)
-    return folder
+    """The folder in which CMake has built the library."""
+    return flavours.build("plain", "allocator")
