@@ -38,11 +38,12 @@ allocator_status serve_block(allocator_arena* arena, size_t size, size_t alignme
 
 allocator_status allocator_allocate(allocator_arena* arena, size_t size, size_t alignment,
                                     allocator_stream stream, void** block) {
-  if (ALLOCATOR_LIKELY(is_zero_or_power_of_two(alignment) && block != nullptr &&
+  if (ALLOCATOR_LIKELY(alignment <= ALLOCATOR_MIN_ALIGNMENT) &&
+      ALLOCATOR_LIKELY(is_zero_or_power_of_two(alignment) && block != nullptr &&
                        arena != nullptr)) {
-    const uintptr_t address =
-        unwrap(arena)->try_allocate(size, at_least_minimum(alignment), Client::direct);
-    if (ALLOCATOR_LIKELY(address != 0)) {
+    uintptr_t address;
+    if (ALLOCATOR_LIKELY(
+            unwrap(arena)->try_allocate(size, ALLOCATOR_MIN_ALIGNMENT, Client::direct, address))) {
       *block = as_pointer(address);
       return ALLOCATOR_OK;
     }
@@ -67,7 +68,7 @@ allocator_status allocator_reallocate(allocator_arena* arena, size_t size, size_
 void allocator_free(allocator_arena* arena, void* block, allocator_stream stream) {
   Span* span = AddressMap::find(as_address(block));
   if (ALLOCATOR_LIKELY(span != nullptr && span->arena == unwrap(arena))) {
-    unwrap(arena)->free(span, as_address(block));
+    Arena::free(*span, as_address(block), Client::direct);
   } else if (arena != nullptr) {
     unwrap(arena)->free(as_address(block), stream);
   }

@@ -6,6 +6,7 @@
 
 #include "arena/registry.hpp"
 #include "base/error.hpp"
+#include "base/sanitizers.hpp"
 
 namespace allocator::core {
 namespace {
@@ -38,8 +39,10 @@ Arena::Call::~Call() {
 uintptr_t Arena::allocate(size_t size, size_t alignment, Client client, Stream stream) {
   if (size == 0) return empty_block_;
   // A thread that goes back and forth between arenas still needs no lock.
-  if (size <= kLargestCached && ThreadCache::find(this) != nullptr) {
-    if (const uintptr_t address = try_allocate(size, alignment, client)) return address;
+  uintptr_t address;
+  if (size <= kLargestCached && ThreadCache::find(this) != nullptr &&
+      try_allocate(size, alignment, client, address)) {
+    return address;
   }
   Request request{size, alignment, stream};
   const Call call(*this);
@@ -54,8 +57,8 @@ uintptr_t Arena::allocate_zeroed(size_t size, size_t alignment, Client client, S
     });
   }
   Request request{size, alignment, stream, true};
-  uintptr_t address = try_allocate(size, alignment, client);
-  if (address == 0) {
+  uintptr_t address;
+  if (!try_allocate(size, alignment, client, address)) {
     const Call call(*this);
     address = allocate(request, client);
   }
@@ -82,13 +85,17 @@ uintptr_t Arena::reallocate(uintptr_t address, size_t size, size_t alignment, Cl
     Span* span;
     Record* record = find_live(address, span);
     if (record == nullptr) reject(format_address(address) + " is not a live block of this arena");
-    kept = std::min(size, size_of(*span, *record, address));
+    const size_t old_size = size_of(*span, *record, address);
+    kept = std::min(size, old_size);
     Request request{size, alignment, stream};
     if (size != 0) {
       const size_t offset = address - span->address;
       if (resize(*span, *record, request, client)) {
-        tell_resized(address, span->address + offset, request, client);
-        return span->address + offset;
+        const uintptr_t resized = span->address + offset;
+        asan::poison({address, address + old_size});
+        asan::unpoison({resized, resized + size});
+        tell_resized(address, resized, request, client);
+        return resized;
       }
       request = {size, alignment, stream};
       copy = allocate(request, client);
@@ -117,7 +124,9 @@ void Arena::free(uintptr_t address, Stream stream) noexcept {
 
   const bool cacheable = span->size_class != kUncached;
   ThreadCache* cache = own_cache(cacheable);
-  ledger_.count_free(record->client(), size_of(*span, *record, address));
+  const size_t size = size_of(*span, *record, address);
+  ledger_.count_free(record->client(), size);
+  asan::poison({address, address + size});
   *record = Record::free();
   for (Observer* observer : observers_) observer->freed(address);
   unsettled_rounds_ = 2;
@@ -158,6 +167,7 @@ uintptr_t Arena::allocate(Request& request, Client client) {
   }
   *slot.record = Record::live(client, size);
   ledger_.count_allocation(client, size);
+  asan::unpoison({slot.address, slot.address + size});
   request.size = size;
   for (Observer* observer : observers_) observer->allocated(slot.address, request, client);
   return slot.address;
@@ -244,8 +254,9 @@ ThreadCache* Arena::own_cache(bool create) noexcept {
 
 Record* Arena::find_live(uintptr_t address, Span*& span) const noexcept {
   span = AddressMap::find(address);
-  Record* record = span != nullptr && span->arena == this ? span->record_at(address) : nullptr;
-  return record != nullptr && record->is_live() ? record : nullptr;
+  Record* record;
+  const bool found = span != nullptr && span->arena == this && span->find_record(address, record);
+  return found && record->is_live() ? record : nullptr;
 }
 
 size_t Arena::size_of(const Span& span, Record record, uintptr_t address) const noexcept {

@@ -40,12 +40,10 @@ class Arena {
   void retain() noexcept { references_.fetch_add(1, std::memory_order_relaxed); }
   void release() noexcept;
 
-  /// From the calling thread's cache, or zero. `alignment` is a power of two.
-  ALLOCATOR_INLINE uintptr_t try_allocate(size_t size, size_t alignment, Client client) noexcept {
-    const size_t last = last_byte(size, alignment);
-    ThreadCache* cache = ThreadCache::recent(this);
-    if (ALLOCATOR_UNLIKELY(last >= kLargestCached || cache == nullptr)) return 0;
-    return cache->try_allocate(class_of_last_byte(last), size, alignment, client);
+  /// From the calling thread's cache, if it can. `alignment` is a power of two.
+  ALLOCATOR_INLINE bool try_allocate(size_t size, size_t alignment, Client client,
+                                     uintptr_t& address) noexcept {
+    return ThreadCache::try_allocate(this, size, alignment, client, address);
   }
 
   uintptr_t allocate(size_t size, size_t alignment, Client client,
@@ -54,15 +52,10 @@ class Arena {
   uintptr_t reallocate(uintptr_t address, size_t size, size_t alignment, Client client,
                        Stream stream);
 
-  /// `span` is what AddressMap has for `address`, and is this arena's.
-  ALLOCATOR_INLINE void free(Span* span, uintptr_t address) noexcept {
-    Record* record = span->record_at(address);
-    ThreadCache* cache = ThreadCache::recent(this);
-    if (ALLOCATOR_LIKELY(record != nullptr && record->is_live() && cache != nullptr &&
-                         cache->try_free(span->size_class, {address, record}, *record))) {
-      return;
-    }
-    free(address);
+  /// `span` is what AddressMap has for `address`. It is quickest if the block is `client`'s.
+  ALLOCATOR_INLINE static void free(const Span& span, uintptr_t address, Client client) noexcept {
+    if (ALLOCATOR_UNLIKELY(!ThreadCache::try_free(span, address, client)))
+      span.arena->free(address);
   }
 
   /// Takes any address, and reports what is not a live block.

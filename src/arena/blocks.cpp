@@ -62,7 +62,8 @@ void Blocks::give_back(uintptr_t address) noexcept {
   Span* span = AddressMap::find(address);
   if (!span->is_slab()) return end_span(span);
 
-  Record* record = span->record_at(address);
+  Record* record;
+  span->find_record(address, record);
   *record = Record::free(span->first_free);
   span->first_free = static_cast<uint32_t>(record - span->records);
   if (span->taken-- == slot_count(span->size_class)) link(span);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/sanitizers.hpp"
+
 namespace allocator::core {
 namespace {
 
@@ -10,7 +12,7 @@ namespace {
 constexpr unsigned char kGuardByte = 0xfd;
 constexpr unsigned char kFreedByte = 0xfe;
 
-/// Also the most of one block that is poisoned: the rest of a huge one may never have been touched.
+/// Also the most of one block that is filled: the rest of a huge one may never have been touched.
 constexpr size_t kHeldBytes = 64 * MiB;
 
 void fill(Interval addresses, unsigned char byte) {
@@ -35,13 +37,28 @@ std::string Debugger::Block::describe() const {
          format_address(address) + (client == Client::direct ? "" : " (" + owner + ")");
 }
 
-Interval Debugger::Block::poisoned() const {
+Interval Debugger::Block::overwritten() const {
   return {address, address + (freed ? std::min(size, kHeldBytes) : 0)};
 }
+
+/// Lets us at the bytes of a block that AddressSanitizer keeps everybody else from.
+class Debugger::Access {
+ public:
+  explicit Access(const Block& block) : block_(block) {
+    asan::unpoison({block.address, block.guard().end});
+  }
+  ~Access() {
+    asan::poison({block_.freed ? block_.address : block_.guard().begin, block_.guard().end});
+  }
+
+ private:
+  const Block& block_;
+};
 
 void Debugger::watch(uintptr_t address, size_t size, Client client) {
   std::list<Block> node{{address, size, client, ++serial_, false}};
   index_.emplace(address, node.begin());
+  const Access access(node.front());
   fill(node.front().guard(), kGuardByte);
   live_.splice(live_.end(), node);
 }
@@ -50,7 +67,8 @@ void Debugger::hold(uintptr_t address) noexcept {
   const auto block = index_.find(address)->second;
   inspect(*block);
   block->freed = true;
-  fill(block->poisoned(), kFreedByte);
+  const Access access(*block);
+  fill(block->overwritten(), kFreedByte);
   const size_t bytes = block->size + kGuard;
   hold_at_most(saturating_subtract(kHeldBytes, bytes));
   held_.splice(held_.end(), live_, block);
@@ -83,8 +101,9 @@ void Debugger::inspect(const Block& block) noexcept {
     });
     fill(addresses, byte);
   };
+  const Access access(block);
   expect(block.guard(), kGuardByte, "overrun");
-  expect(block.poisoned(), kFreedByte, "write after free");
+  expect(block.overwritten(), kFreedByte, "write after free");
 }
 
 std::string Debugger::describe_held(uintptr_t address) const {

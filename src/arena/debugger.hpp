@@ -46,8 +46,9 @@ class Debugger {
 
     std::string describe() const;
     Interval guard() const { return {address + size, address + size + kGuard}; }
-    Interval poisoned() const;
+    Interval overwritten() const;
   };
+  class Access;
 
   void inspect(const Block& block) noexcept;
 

@@ -6,6 +6,7 @@
 
 #include "arena/address_map.hpp"
 #include "base/error.hpp"
+#include "base/sanitizers.hpp"
 
 namespace allocator::core {
 namespace {
@@ -97,6 +98,7 @@ Range* Heap::relocate(Range* range, size_t kept, Request& request) {
     give_back(larger);
     return nullptr;
   }
+  asan::unpoison({head.begin, head.begin + kept});
   backend_.copy(head.begin, from, head.size(), request.stream);
   backend_.copy(tail.begin, whole.end, from + kept - whole.end, request.stream);
   give_back(range);

@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/compiler.hpp"
+
 namespace allocator::core {
 
 /// Who asked for a block.
@@ -34,11 +36,21 @@ struct Usage {
 class Ledger {
  public:
   void count_allocation(Client client, size_t size) noexcept {
+    count_allocation_up_to(INT64_MAX, client, size);
+  }
+
+  /// Counts nothing, and returns false, if the peak would rise above `most`.
+  bool count_allocation_up_to(int64_t most, Client client, size_t size) noexcept {
+    const int64_t live = live_ + static_cast<int64_t>(size);
+    if (ALLOCATOR_UNLIKELY(live > peak_)) {
+      if (live > most) return false;
+      peak_ = live;
+    }
+    live_ = live;
     Usage& usage = usage_[static_cast<size_t>(client)];
     usage.allocated_bytes += size;
     ++usage.allocations;
-    live_ += static_cast<int64_t>(size);
-    peak_ = std::max(peak_, live_);
+    return true;
   }
 
   void count_free(Client client, size_t size) noexcept {

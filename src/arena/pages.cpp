@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
+
+#include "base/sanitizers.hpp"
 
 namespace allocator::core {
 namespace {
@@ -21,6 +24,9 @@ constexpr size_t kFreshZeros = 32 * MiB;
 
 /// Over all arenas, since the system limits the mappings of the whole process.
 std::atomic<size_t> displaced_pages{0};
+
+/// With a little of the readable margin that follows, for an overrun of the last block.
+Interval to_open_end(const Region& region, uintptr_t from) { return {from, region.open_end + KiB}; }
 
 constexpr auto is_unbacked = [](const PageBits& bits) { return ~bits.backed; };
 
@@ -53,6 +59,10 @@ Region* Pages::add_region(size_t size, size_t needed, Zone zone) {
   whole_bytes_ += has_pages() ? 0 : size;
   peak_reserved_ = std::max(peak_reserved_, reserved_bytes());
   advise(region, addresses);
+  if (has_host_pages()) {
+    asan::poison(to_open_end(region, begin));
+    asan::search_for_pointers(addresses, true);
+  }
   return &region;
 }
 
@@ -64,6 +74,10 @@ Region* Pages::add_given_region(Interval addresses) {
 }
 
 void Pages::remove_region(Region* region) noexcept {
+  if (has_host_pages()) {
+    asan::unpoison(to_open_end(*region, region->addresses.begin));
+    asan::search_for_pointers(region->addresses, false);
+  }
   region->for_each_run(
       region->open_pages(), [](const PageBits& bits) { return bits.backed; },
       [&](Interval run) {
@@ -123,7 +137,9 @@ bool Pages::transplant(Region& source, Interval from, Region& target, uintptr_t 
   const Interval emptied{old_pages.begin, old_pages.begin + done};
   const Interval filled{new_pages.begin, new_pages.begin + done};
   backend_.map(source.addresses_of(emptied));
+  asan::unpoison(target.addresses_of(filled));
   backend_.copy(from.begin, to, done * kHugePage, ALLOCATOR_STREAM_DEFAULT);
+  asan::poison(target.addresses_of(filled));
   release(target, filled);
   source.set(&PageBits::backed, emptied);
   huge_.backed += done * kHugePage;
@@ -186,7 +202,8 @@ bool Pages::open(Region& region, uintptr_t end) noexcept {
   end = align_up(end, kHugePage);
   if (end <= region.open_end) return true;
   if (!backend_.open({region.open_end, end})) return false;
-  region.open_end = end;
+  const uintptr_t old_end = std::exchange(region.open_end, end);
+  if (has_host_pages()) asan::poison(to_open_end(region, old_end));
   return true;
 }
 
@@ -288,7 +305,7 @@ bool Pages::move(Region& source, size_t from, Region& target, size_t to) noexcep
 }
 
 void Pages::mark_displaced(Region& region, size_t page) noexcept {
-  if (capabilities_.placement != Placement::host_pages) return;
+  if (!has_host_pages()) return;
   if (!region.test(&PageBits::displaced, page)) ++displaced_pages;
   region.set(&PageBits::displaced, {page, page + 1});
 }

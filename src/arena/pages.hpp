@@ -84,6 +84,7 @@ class Pages {
   }
 
   bool has_pages() const noexcept { return capabilities_.placement != Placement::whole_regions; }
+  bool has_host_pages() const noexcept { return capabilities_.placement == Placement::host_pages; }
   bool use(Region& region, Interval pages) noexcept;
   bool open(Region& region, uintptr_t end) noexcept;
   void advise(const Region& region, Interval addresses) noexcept;

@@ -2,7 +2,9 @@
 // to a doubling. A class's size is a multiple of every alignment that its requests are.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 
 #include "base/size.hpp"
 
@@ -33,6 +35,13 @@ constexpr unsigned kUncached = kClasses;
 
 static_assert(class_size(kSmallClasses - 1) == kLargestSmall);
 static_assert(class_size(kClasses - 1) == kLargestCached);
+
+/// class_of_last_byte(), by the last byte's 64-byte grain. One load, in place of six instructions.
+inline constexpr auto kClassOfGrain = [] {
+  std::array<uint8_t, kLargestCached / 64> classes{};
+  for (size_t i = 0; i < classes.size(); ++i) classes[i] = class_of_last_byte(i * 64);
+  return classes;
+}();
 
 /// A large alignment would round a block up to many times its size, so it gets no class.
 constexpr unsigned class_for(size_t size, size_t alignment) {

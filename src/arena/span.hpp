@@ -25,6 +25,8 @@ class Record {
   Client client() const noexcept { return static_cast<Client>((bits_ & ~kLive) >> 24); }
   /// Whole for the sizes that have a class; the span holds the others.
   size_t size() const noexcept { return bits_ & kValue; }
+  /// Above every size that has a class, if the block is free or another client's.
+  size_t size_if_held_by(Client client) const noexcept { return bits_ ^ live(client, 0).bits_; }
   uint32_t next_free() const noexcept { return bits_; }
 
  private:
@@ -65,11 +67,12 @@ struct alignas(64) Span {
 
   bool is_slab() const noexcept { return size_class < kSmallClasses; }
 
-  /// The record of the block that starts at `block`, or null if none does.
-  Record* record_at(uintptr_t block) const noexcept {
+  /// Whether a block starts at `block`. If so, `record` is its record.
+  bool find_record(uintptr_t block, Record*& record) const noexcept {
     const size_t offset = block - address;
     const size_t index = offset * reciprocal >> 32;
-    return index * slot_size == offset ? records + index : nullptr;
+    record = records + index;
+    return index * slot_size == offset;
   }
 
   size_t size_of(Record record) const noexcept {

@@ -9,10 +9,12 @@ constexpr size_t kBinBytes = 3 * MiB;
 
 }  // namespace
 
-ThreadCache::ThreadCache(Arena* arena, unsigned shard) : arena_(arena), shard_(shard) {
+ThreadCache::ThreadCache(Arena* arena, unsigned shard)
+    : arena_(arena), open_to_(arena), shard_(shard) {
   for (unsigned size_class = 0; size_class < kClasses; ++size_class) {
     const auto fitting = static_cast<uint32_t>(kBinBytes / class_size(size_class));
-    bins_[size_class].depth = std::min(kDepth, fitting);
+    Slot* slots = slots_[size_class];
+    bins_[size_class] = {slots, slots, slots + std::min(kDepth, fitting)};
   }
 }
 
@@ -39,41 +41,37 @@ Slot ThreadCache::take(unsigned size_class, size_t alignment) noexcept {
   // A miss on a class that has no slabs costs a search of the heap, so its neighbours stand in.
   const unsigned last = size_class < kSmallClasses ? size_class : size_class + 2;
   for (; size_class <= last && size_class < kClasses; ++size_class) {
-    const Slot slot = pop(size_class, alignment);
-    if (slot.record != nullptr) return slot;
+    if (bins_[size_class].offers(alignment)) return bins_[size_class].pop();
   }
   return {};
 }
 
 void ThreadCache::keep(unsigned size_class, Slot slot, Blocks& blocks) noexcept {
-  floor_ = -kUntoldBytes;
-  if (push(size_class, slot)) return;
+  floor_ = int64_t{kLargestCached} - kUntoldBytes;
   Bin& bin = bins_[size_class];
-  Slot* slots = slots_[size_class];
-  const uint32_t leaving = size_class < kSmallClasses ? bin.count / 2 : 1;
-  for (uint32_t i = 0; i < leaving; ++i) blocks.give_back(slots[i].address);
-  std::copy(slots + leaving, slots + bin.count, slots);
-  bin.count -= leaving;
-  push(size_class, slot);
+  if (!bin.is_full()) return bin.push(slot);
+  const uint32_t leaving = size_class < kSmallClasses ? kDepth / 2 : 1;
+  for (uint32_t i = 0; i < leaving; ++i) blocks.give_back(bin.bottom[i].address);
+  bin.top = std::copy(bin.bottom + leaving, bin.top, bin.bottom);
+  bin.push(slot);
 }
 
 void ThreadCache::refill(unsigned size_class, Blocks& blocks) noexcept {
   if (size_class >= kSmallClasses) return;
   Bin& bin = bins_[size_class];
-  Slot* const first = slots_[size_class] + bin.count;
-  while (bin.count < bin.depth / 2) {
+  Slot* const first = bin.top;
+  while (bin.top < bin.bottom + kDepth / 2) {
     const Slot slot = blocks.take_spare(size_class, shard_);
     if (slot.record == nullptr) break;
-    push(size_class, slot);
+    bin.push(slot);
   }
-  std::reverse(first, slots_[size_class] + bin.count);  // hand them out in rising order
+  std::reverse(first, bin.top);  // hand them out in rising order
 }
 
 void ThreadCache::drain(Blocks& blocks) noexcept {
   floor_ = INT64_MAX;
-  for (unsigned size_class = 0; size_class < kClasses; ++size_class) {
-    Bin& bin = bins_[size_class];
-    while (bin.count != 0) blocks.give_back(slots_[size_class][--bin.count].address);
+  for (Bin& bin : bins_) {
+    while (bin.top != bin.bottom) blocks.give_back(bin.pop().address);
   }
 }
 

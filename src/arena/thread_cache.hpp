@@ -8,6 +8,7 @@
 #include "arena/ledger.hpp"
 #include "arena/span.hpp"
 #include "base/compiler.hpp"
+#include "base/sanitizers.hpp"
 
 namespace allocator::core {
 
@@ -19,39 +20,51 @@ class alignas(64) ThreadCache {
  public:
   ThreadCache(Arena* arena, unsigned shard);
 
-  /// The calling thread's cache if it used `arena` last, or else null.
-  static ThreadCache* recent(const Arena* arena) noexcept {
-    ThreadCache* cache = first_of_thread_;
-    return ALLOCATOR_LIKELY(cache != nullptr && cache->arena() == arena) ? cache : nullptr;
-  }
-
-  /// The calling thread's cache for `arena`, which becomes the recent one, or null if it has none.
+  /// The calling thread's cache for `arena`, which becomes its recent one, or null if it has none.
   static ThreadCache* find(const Arena* arena) noexcept {
-    ThreadCache* cache = recent(arena);
-    return cache != nullptr || first_of_thread_ == nullptr ? cache : search(arena);
+    ThreadCache* cache = first_of_thread_;
+    return cache == nullptr || cache->arena() == arena ? cache : search(arena);
   }
 
   /// Null once the arena has let go of it.
   Arena* arena() const noexcept { return arena_.load(std::memory_order_acquire); }
 
-  /// Zero if the arena must be asked.
-  ALLOCATOR_INLINE uintptr_t try_allocate(unsigned size_class, size_t size, size_t alignment,
-                                          Client client) noexcept {
-    const Visit visit(*this);
-    if (ALLOCATOR_UNLIKELY(!visit.allowed() || ledger_.live_bytes() > kUntoldBytes)) return 0;
-    const Slot slot = pop(size_class, alignment);
-    if (ALLOCATOR_UNLIKELY(slot.record == nullptr)) return 0;
+  /// From the thread's recent cache, if that is `arena`'s. False if the arena must be asked.
+  ALLOCATOR_INLINE static bool try_allocate(const Arena* arena, size_t size, size_t alignment,
+                                            Client client, uintptr_t& address) noexcept {
+    ThreadCache* cache = first_of_thread_;
+    if (ALLOCATOR_UNLIKELY(size - 1 >= kLargestCached || alignment > kLargestSmall || !cache))
+      return false;
+    const Visit visit(*cache);
+    if (ALLOCATOR_UNLIKELY(!visit.allowed(arena))) return false;
+    Bin& bin = cache->bins_[kClassOfGrain[last_byte(size, alignment) / Ranges::kGrain]];
+    if (ALLOCATOR_UNLIKELY(!bin.offers(alignment))) return false;
+    if (ALLOCATOR_UNLIKELY(!cache->ledger_.count_allocation_up_to(kUntoldBytes, client, size)))
+      return false;
+    const Slot slot = bin.pop();
     *slot.record = Record::live(client, size);
-    ledger_.count_allocation(client, size);
-    return slot.address;
+    address = slot.address;
+    if (asan::kIsCompiledIn) asan::unpoison({address, address + size});
+    return true;
   }
 
-  /// False if the arena must be asked.
-  ALLOCATOR_INLINE bool try_free(unsigned size_class, Slot slot, Record record) noexcept {
-    const Visit visit(*this);
-    if (ALLOCATOR_UNLIKELY(!visit.allowed() || ledger_.live_bytes() < floor_)) return false;
-    if (ALLOCATOR_UNLIKELY(!push(size_class, slot))) return false;
-    ledger_.count_free(record.client(), record.size());
+  /// Into the same cache. False if the arena must be asked, as it is for a block that is not live
+  /// or not `client`'s.
+  ALLOCATOR_INLINE static bool try_free(const Span& span, uintptr_t address,
+                                        Client client) noexcept {
+    ThreadCache* cache = first_of_thread_;
+    Record* record;
+    if (ALLOCATOR_UNLIKELY(cache == nullptr || !span.find_record(address, record))) return false;
+    const size_t size = record->size_if_held_by(client);
+    if (ALLOCATOR_UNLIKELY(size > kLargestCached)) return false;
+    const Arena* arena = span.arena;
+    Bin& bin = cache->bins_[span.size_class];
+    const Visit visit(*cache);
+    if (ALLOCATOR_UNLIKELY(!visit.allowed(arena) || bin.is_full())) return false;
+    if (ALLOCATOR_UNLIKELY(cache->ledger_.live_bytes() < cache->floor_)) return false;
+    cache->ledger_.count_free(client, size);
+    if (asan::kIsCompiledIn) asan::poison({address, address + size});
+    bin.push({address, record});
     return true;
   }
 
@@ -70,7 +83,7 @@ class alignas(64) ThreadCache {
   friend class ThreadCaches;
 
   /// How far the ledger may drift before the arena is told: the error of peak_live_bytes.
-  static constexpr int64_t kUntoldBytes = 3 * MiB - kLargestCached;
+  static constexpr int64_t kUntoldBytes = 3 * MiB;
   static constexpr uint32_t kDepth = 32;
 
   /// The thread's half of Dekker's protocol. The fence that it needs between the store and the load
@@ -82,42 +95,40 @@ class alignas(64) ThreadCache {
       std::atomic_signal_fence(std::memory_order_seq_cst);
     }
     ~Visit() { cache_.busy_.store(false, std::memory_order_release); }
-    bool allowed() const noexcept { return !cache_.paused_.load(std::memory_order_acquire); }
+    bool allowed(const Arena* arena) const noexcept {
+      return cache_.open_to_.load(std::memory_order_acquire) == arena;
+    }
 
    private:
     ThreadCache& cache_;
   };
 
-  struct Bin {
-    uint32_t count;
-    uint32_t depth;
+  /// A stack of free blocks.
+  struct alignas(32) Bin {
+    Slot* bottom;
+    Slot* top;
+    Slot* end;
+
+    bool is_full() const noexcept { return top == end; }
+    bool offers(size_t alignment) const noexcept {
+      return top != bottom &&
+             (alignment <= Ranges::kGrain || (top[-1].address & (alignment - 1)) == 0);
+    }
+    Slot pop() noexcept { return *--top; }
+    void push(Slot slot) noexcept {
+      *top++ = slot;
+      *slot.record = Record::free();
+    }
   };
 
   static ThreadCache* search(const Arena* arena) noexcept;
 
-  ALLOCATOR_INLINE Slot pop(unsigned size_class, size_t alignment) noexcept {
-    Bin& bin = bins_[size_class];
-    if (ALLOCATOR_UNLIKELY(bin.count == 0)) return {};
-    const Slot slot = slots_[size_class][bin.count - 1];
-    if (ALLOCATOR_UNLIKELY(alignment > Ranges::kGrain && (slot.address & (alignment - 1)) != 0))
-      return {};
-    --bin.count;
-    return slot;
-  }
-
-  ALLOCATOR_INLINE bool push(unsigned size_class, Slot slot) noexcept {
-    Bin& bin = bins_[size_class];
-    if (ALLOCATOR_UNLIKELY(bin.count == bin.depth)) return false;
-    slots_[size_class][bin.count++] = slot;
-    *slot.record = Record::free();
-    return true;
-  }
-
   static inline ALLOCATOR_FAST_TLS ThreadCache* first_of_thread_ = nullptr;
 
   std::atomic<Arena*> arena_;
+  /// The arena, or null while the cache is paused: one comparison checks both.
+  std::atomic<const Arena*> open_to_;
   std::atomic<bool> busy_{false};
-  std::atomic<bool> paused_{false};
   const unsigned shard_;
   /// A free is cached while the ledger is at least this. Above any value while the cache is empty.
   int64_t floor_ = INT64_MAX;

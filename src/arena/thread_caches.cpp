@@ -16,6 +16,8 @@ bool membarrier(int command) { return syscall(SYS_membarrier, command, 0, 0) == 
 }  // namespace
 
 bool ThreadCaches::are_supported() noexcept {
+  // A plain build's fast path does not spend a test on poisoning.
+  if (asan::is_running() && !asan::kIsCompiledIn) return false;
   return membarrier(MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
 }
 
@@ -45,7 +47,7 @@ void ThreadCaches::pause(const Arena* arena) noexcept {
   const auto own = std::find(caches_.begin(), caches_.end(), ThreadCache::find(arena));
   paused_count_ = own != caches_.end() ? 1 : 0;
   if (own != caches_.end()) std::iter_swap(own, caches_.begin());
-  for (ThreadCache* cache : caches_) cache->paused_.store(true, std::memory_order_relaxed);
+  for (ThreadCache* cache : caches_) cache->open_to_.store(nullptr, std::memory_order_relaxed);
   if (end() == caches_.end() || !membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) return;
 
   for (const ThreadCache* cache : caches_) {
@@ -58,12 +60,17 @@ void ThreadCaches::pause(const Arena* arena) noexcept {
 }
 
 void ThreadCaches::resume() noexcept {
-  for (ThreadCache* cache : caches_) cache->paused_.store(false, std::memory_order_release);
+  for (ThreadCache* cache : caches_) {
+    cache->open_to_.store(cache->arena(), std::memory_order_release);
+  }
   paused_count_ = 0;
 }
 
 void ThreadCaches::disown() noexcept {
-  for (ThreadCache* cache : caches_) cache->arena_.store(nullptr, std::memory_order_release);
+  for (ThreadCache* cache : caches_) {
+    cache->open_to_.store(nullptr, std::memory_order_relaxed);  // another arena may get the address
+    cache->arena_.store(nullptr, std::memory_order_release);
+  }
   caches_.clear();
   paused_count_ = 0;
 }

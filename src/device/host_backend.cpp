@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "base/sanitizers.hpp"
 #include "device/host_system.hpp"
 
 namespace allocator::core {
@@ -47,6 +48,7 @@ Remap recover(Interval addresses) {
   void* got = mmap(wanted, addresses.size(), kReadWrite, kAnonymous | kMapFixedNoReplace, -1, 0);
   if (got == wanted) return Remap::refused;
   if (got != MAP_FAILED) munmap(got, addresses.size());  // an old kernel took it as a hint
+  asan::unpoison(addresses);
   return Remap::lost;
 }
 

@@ -43,8 +43,10 @@ template <typename Serve>
 void* allocate(void*, size_t size) {
   Arena* arena = arena_for(Client::numpy);
   if (ALLOCATOR_UNLIKELY(arena == nullptr)) return previous->allocate(previous->context, size);
-  const uintptr_t address = arena->try_allocate(size, kAlignment, Client::numpy);
-  if (ALLOCATOR_LIKELY(address != 0)) return as_pointer(address);
+  uintptr_t address;
+  if (ALLOCATOR_LIKELY(arena->try_allocate(size, kAlignment, Client::numpy, address))) {
+    return as_pointer(address);
+  }
   return block_or_null(size,
                        [arena](size_t n) { return arena->allocate(n, kAlignment, Client::numpy); });
 }
@@ -54,7 +56,7 @@ void* allocate_zeroed(void*, size_t count, size_t item_size) {
   if (arena == nullptr) return previous->allocate_zeroed(previous->context, count, item_size);
   size_t size;
   if (__builtin_mul_overflow(count, item_size, &size)) size = SIZE_MAX;
-  if (const uintptr_t address = arena->try_allocate(size, kAlignment, Client::numpy)) {
+  if (uintptr_t address; arena->try_allocate(size, kAlignment, Client::numpy, address)) {
     return std::memset(as_pointer(address), 0, size);
   }
   return block_or_null(size, [arena](size_t n) {
@@ -75,7 +77,7 @@ void* reallocate(void*, void* block, size_t size) {
 
 /// The size can be wrong for arrays with a zero dimension, so ours goes by the arena's own record.
 void free(void*, void* block, size_t size) {
-  if (!free_if_ours(block)) previous->free(previous->context, block, size);
+  if (!free_if_ours(block, Client::numpy)) previous->free(previous->context, block, size);
 }
 
 Handler handler = {"allocator", 1, nullptr, allocate, allocate_zeroed, reallocate, free};

@@ -54,7 +54,7 @@ void* allocate(void*, size_t size) {
 }
 
 void free_block(void*, void* block) {
-  if (!free_if_ours(block)) std::free(block);
+  if (!free_if_ours(block, Client::onnxruntime)) std::free(block);
 }
 
 /// The layout of OrtAllocator. Later versions append functions, which we leave null.

@@ -10,8 +10,8 @@
 namespace allocator::core {
 
 void* allocate_or_throw(Arena& arena, size_t size, Client client, const char* preamble) {
-  uintptr_t address = arena.try_allocate(size, ALLOCATOR_MIN_ALIGNMENT, client);
-  if (address == 0 &&
+  uintptr_t address = 0;
+  if (!arena.try_allocate(size, ALLOCATOR_MIN_ALIGNMENT, client, address) &&
       guarded([&] { address = arena.allocate(size, ALLOCATOR_MIN_ALIGNMENT, client); })) {
     throw std::runtime_error(std::string(preamble) + kRefusalPrefix + allocator_last_error());
   }

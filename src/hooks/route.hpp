@@ -29,10 +29,10 @@ inline Arena* arena_for(Client client) noexcept {
 
 /// Frees a block in whichever arena it is from. False for memory that is not ours, such as what a
 /// framework allocated before it was hooked.
-ALLOCATOR_INLINE bool free_if_ours(void* block) noexcept {
+ALLOCATOR_INLINE bool free_if_ours(void* block, Client client) noexcept {
   Span* span = AddressMap::find(as_address(block));
   if (ALLOCATOR_UNLIKELY(span == nullptr)) return false;
-  span->arena->free(span, as_address(block));
+  Arena::free(*span, as_address(block), client);
   return true;
 }
 

@@ -32,7 +32,7 @@ void free_block(void* block) {
   Span* span = AddressMap::find(as_address(block));
   if (span == nullptr) return torch.previous_deleter(block);
   torch.report_delete(torch.profiler, block);
-  span->arena->free(span, as_address(block));
+  Arena::free(*span, as_address(block), Client::torch);
 }
 
 class ArenaAllocator final : public c10_abi::Allocator {
