@@ -1,6 +1,7 @@
 """Memory with an owner, shared without copies through the buffer protocol and DLPack."""
 
 import operator
+import sys
 
 cimport cython
 from cpython cimport buffer as protocol
@@ -22,6 +23,9 @@ from allocator._streams import read_stream
 # By DLPack's codes for CUDA and ROCm.
 cdef dict DEFAULT_STREAM_IN_DLPACK = {2: 1, 10: 0}
 cdef tuple FORBIDDEN_IN_DLPACK = (("cuda", 0), ("rocm", 1), ("rocm", 2))
+# DLPack has no number for it, so the host waits for the device in its place.
+cdef tuple ROCM_PER_THREAD_STREAM = (10, 2)
+cdef int UNORDERED_IN_DLPACK = -1
 
 
 @cython.final
@@ -298,17 +302,31 @@ def from_dlpack(tensor, stream=None):
     capsule, request = tensor, {}
     if hasattr(tensor, "__dlpack__"):
         kind = tensor.__dlpack_device__()[0] if hasattr(tensor, "__dlpack_device__") else 1
-        if kind in DEFAULT_STREAM_IN_DLPACK:
+        if (kind, handle) == ROCM_PER_THREAD_STREAM:
+            request["stream"] = UNORDERED_IN_DLPACK
+        elif kind in DEFAULT_STREAM_IN_DLPACK:
             request["stream"] = handle if handle > 1 else DEFAULT_STREAM_IN_DLPACK[kind]
-        try:
-            capsule = tensor.__dlpack__(**request, max_version=(1, 1))
-        except TypeError:  # a producer from before DLPack 1.0
-            capsule = tensor.__dlpack__(**request)
+        torch = sys.modules.get("torch")
+        if request and torch is not None and isinstance(tensor, torch.Tensor):
+            with torch.cuda.device_of(tensor):  # it exports only from the current device
+                capsule = ask_for_capsule(tensor, request)
+        else:
+            capsule = ask_for_capsule(tensor, request)
     layout = from_capsule(capsule, memory)
     memory.stream = <allocator_stream><uintptr_t>handle
     buffer = make_view(memory, layout)
     buffer.stream_keeper = keeper
+    if request.get("stream") == UNORDERED_IN_DLPACK:
+        with nogil:
+            check(capi.allocator_synchronize(memory.device, ALLOCATOR_STREAM_UNKNOWN))
     return buffer
+
+
+cdef object ask_for_capsule(producer, dict request):
+    try:
+        return producer.__dlpack__(**request, max_version=(1, 1))
+    except TypeError:  # a producer from before DLPack 1.0
+        return producer.__dlpack__(**request)
 
 
 cdef Buffer allocate_buffer(

@@ -91,9 +91,8 @@ class Layout(NamedTuple):
         if 0 in self.shape:
             return 0, 0
         reaches = [(n - 1) * step for n, step in zip(self.shape, self.byte_strides, strict=True)]
-        return sum(r for r in reaches if r < 0), sum(
-            r for r in reaches if r > 0
-        ) + self.element.size
+        below, above = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        return below, above + self.element.size
 
 
 def dense(element: Element, shape: tuple[int, ...]) -> Layout:

@@ -40,8 +40,7 @@ def address_of(fed: Fed) -> int:
 
 def borrowed(given: Any) -> Buffer:
     if (torch := sys.modules.get("torch")) and isinstance(given, torch.Tensor):
-        with torch.cuda.device_of(given):  # it exports only from the current device
-            return from_dlpack(given.detach().contiguous())
+        given = given.detach().contiguous()
     return from_dlpack(given)
 
 

@@ -157,3 +157,19 @@ def test_dlpack_orders_the_streams_both_ways():
     gpu.expect(allocator.from_dlpack(tensor, stream), 9, stream)
     gpu.synchronize()
     assert gpu.hazards == []
+
+
+@in_fresh_process
+def test_a_tensor_is_imported_and_copied_from_a_gpu_that_is_not_current():
+    import allocator
+    from allocator import testing
+
+    gpu = testing.simulate_until_exit("cuda", devices=2)
+    import torch
+
+    tensor = torch.full((64,), 9, dtype=torch.uint8).to("cuda:1")
+    assert allocator.from_dlpack(tensor).device == allocator.Device("cuda:1")
+    allocator.copy(found := bytearray(64), tensor)
+    assert found == bytes([9] * 64)
+    assert torch.cuda.current_device() == 0
+    assert gpu.hazards == []

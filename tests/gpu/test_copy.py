@@ -124,6 +124,17 @@ def test_the_dlpack_handshake_orders_and_holds_for_the_consumer(gpu, known_alive
     gpu.fill(arena.allocate(4 * MiB, stream=producer), 2, producer)
 
 
+@pytest.mark.parametrize("handle", [0, 1, 2])
+def test_dlpack_imports_for_each_kind_of_default_stream(gpu, handle):
+    arena, producer = Arena(gpu.vendor), gpu.stream()
+    with arena.allocate(4 * MiB, stream=producer) as buffer:
+        gpu.fill(buffer, 1, producer)
+        imported = allocator.from_dlpack(buffer, handle)
+    gpu.expect(imported, 1, handle)
+    imported.close()
+    gpu.fill(arena.allocate(4 * MiB, stream=producer), 2, producer)
+
+
 def test_another_librarys_device_memory_is_not_left_in_use(gpu):
     stream = gpu.stream()
     arena = Arena(gpu.vendor)
