@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 
 from allocator import Device
@@ -32,7 +33,8 @@ def execute(arguments: argparse.Namespace) -> int:
             "reason": outcome.reason,
         }
     if arguments.json:
-        print(json.dumps({"fits": outcome.fits, "refused": refused, **stats.as_dict()}, indent=2))
+        counters = dataclasses.replace(stats, frameworks={}).as_dict()  # none of them took part
+        print(json.dumps({"fits": outcome.fits, "refused": refused, **counters}, indent=2))
     elif refused:
         where = f", from {refused['site']}" if refused["site"] else ""
         print(

@@ -56,9 +56,24 @@ def replay(
         try:
             live[i] = arena.allocate(sizes[i], alignments[i])
         except OutOfMemoryError as error:
-            if arena.device == Device("cpu") and "the system refused" in str(error):
+            stats = arena.stats()
+            if arena.device == Device("cpu") and not _limit_refuses(arena, sizes[i], alignments[i]):
                 raise OutOfMemoryError(f"this machine cannot replay it: {error}") from None
-            return Replay(arena.stats(), int(rows[i]), str(error))
+            return Replay(stats, int(rows[i]), str(error))
         except ValueError as error:
             raise ValueError(lifetimes._explain(f"buffer #{rows[i]}: {error}")) from None
     return Replay(arena.stats())
+
+
+def _limit_refuses(arena: Arena, size: int, alignment: int) -> bool:
+    """Whether the limit, and not the system, is why a request failed. It lifts the limit."""
+    if arena.limit is None:
+        return False
+    if arena.stats().live_bytes + size > arena.limit:
+        return True
+    arena.limit = None
+    try:
+        arena.allocate(size, alignment).close()
+    except OutOfMemoryError:
+        return False
+    return True

@@ -187,6 +187,14 @@ def test_a_replay_holds_a_source_for_its_alias_and_says_what_it_ignores():
     assert [(outcome.fits, outcome.refused) for outcome in outcomes] == [(True, None), (False, 2)]
 
 
-def test_a_refusal_by_the_system_is_no_verdict_on_the_limit():
+@pytest.mark.parametrize(("size", "limit"), [(2**50, MiB), (1, 1)], ids=["bytes", "whole pages"])
+def test_a_refusal_by_the_limit_is_a_verdict_with_the_figures_of_that_moment(size, limit):
+    outcome = tracing.replay(planning.Lifetimes([0], [1], [size]), limit)
+    assert (outcome.refused, outcome.stats.limit_bytes) == (0, limit)
+    assert (outcome.stats.failures, outcome.stats.peak_reserved_bytes) == (1, 0)
+
+
+@pytest.mark.parametrize("limit", [2**51, None])
+def test_a_refusal_by_the_system_is_no_verdict_on_the_limit(limit):
     with pytest.raises(MemoryError, match="this machine cannot replay it"):
-        tracing.replay(planning.Lifetimes([0], [1], [2**50]), 2**51)
+        tracing.replay(planning.Lifetimes([0], [1], [2**50]), limit)
