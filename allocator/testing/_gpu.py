@@ -12,10 +12,11 @@ from typing import Any, Protocol, TypeAlias
 
 from allocator._device import use_driver
 from allocator._sizes import Size, parse_size
+from allocator._streams import read_stream
 from allocator.testing import _library
 from allocator.testing._clients import stand_in_for_missing_driver
 from allocator.testing._kernels import Kernels
-from allocator.testing._stream import SimulatedStream, handle_of
+from allocator.testing._stream import SimulatedStream
 
 _MOST_DEVICES = 64
 _NO_CONTEXT = -1
@@ -81,7 +82,7 @@ class SimulatedGpu:
         ranges = read + [_range_of(span) for span in writes]
         words = (ctypes.c_size_t * (2 * len(ranges)))(*(word for pair in ranges for word in pair))
         counts = len(read), len(ranges) - len(read)
-        target = device, handle_of(stream)
+        target = device, read_stream(stream).handle
         if function is None:
             self._call("launch", *target, words, *counts, None, 0)
             return
@@ -94,11 +95,11 @@ class SimulatedGpu:
 
     def fill(self, buffer: Span, byte: int, stream: object = None, device: int = 0) -> None:
         """Queues a kernel that writes `byte` all over the buffer."""
-        self._call("fill", device, handle_of(stream), *_range_of(buffer), _checked_byte(byte))
+        self._queue("fill", buffer, byte, stream, device)
 
     def expect(self, buffer: Span, byte: int, stream: object = None, device: int = 0) -> None:
         """Queues a kernel that reads the buffer, and reports any other byte as a hazard."""
-        self._call("expect", device, handle_of(stream), *_range_of(buffer), _checked_byte(byte))
+        self._queue("expect", buffer, byte, stream, device)
 
     def host_read(self, buffer: Span) -> bytes:
         """Reads host memory without waiting, which is a hazard if a copy to it is unfinished."""
@@ -188,6 +189,10 @@ class SimulatedGpu:
     @current_device.setter
     def current_device(self, device: int | None) -> None:
         self._call("set_device", _NO_CONTEXT if device is None else device)
+
+    def _queue(self, kernel: str, buffer: Span, byte: int, stream: object, device: int) -> None:
+        handle = read_stream(stream).handle
+        self._call(kernel, device, handle, *_range_of(buffer), _checked_byte(byte))
 
     def _number(self, name: str, device: int = 0) -> int:
         value = ctypes.c_int64()

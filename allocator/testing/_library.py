@@ -41,6 +41,8 @@ _ARGUMENTS: dict[str, list[Any]] = {
 class SimulatorError(RuntimeError):
     """The simulated GPU refused a request."""
 
+    __module__ = "allocator.testing"
+
 
 def check_vendor(vendor: str) -> None:
     if vendor not in SONAMES:

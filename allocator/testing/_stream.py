@@ -2,21 +2,11 @@
 
 import contextlib
 import ctypes
-import operator
 from collections.abc import Iterator
-from typing import Any
 
+from allocator._streams import read_stream
 from allocator.testing._kernels import Kernels
 from allocator.testing._library import Connection, SimulatorError
-
-
-def handle_of(stream: Any) -> int:
-    """From None, a handle, or an object with `__cuda_stream__`."""
-    if stream is None:
-        return 0
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    return operator.index(stream)
 
 
 class SimulatedStream:
@@ -51,7 +41,7 @@ class SimulatedStream:
 
     def wait(self, other: object) -> None:
         """Orders this stream's later work after all that `other` has queued."""
-        self._connection.call("wait", self.device, self.handle, handle_of(other))
+        self._connection.call("wait", self.device, self.handle, read_stream(other).handle)
 
     def stall(self) -> None:
         """Keeps the stream busy until `release`: only a blocking wait runs its work."""

@@ -6,6 +6,8 @@ import pytest
 
 from allocator.testing._gpu import SimulatedGpu, simulate
 
+__all__ = ["simulated_gpu"]
+
 
 @pytest.fixture
 def simulated_gpu(request: pytest.FixtureRequest) -> Iterator[SimulatedGpu]:
