@@ -189,10 +189,6 @@ def forget_default_arenas(vendor):
             del default_arenas[place]
 
 
-def library_version():
-    return capi.allocator_version().decode()
-
-
 cdef Py_ssize_t to_bytes(size, Device device) except -1:
     if type(size) is int and 0 <= size < 1 << 62:
         return size

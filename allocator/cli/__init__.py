@@ -32,10 +32,12 @@ _COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command line, by default the process's own, and returns its exit status."""
+def _parser() -> argparse.ArgumentParser:
+    # No abbreviations, since a new option would change what one means.
     parser = argparse.ArgumentParser(
-        "allocator", description="One memory arena for NumPy, PyTorch and ONNX Runtime."
+        "allocator",
+        description="One memory arena for NumPy, PyTorch and ONNX Runtime.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=allocator.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -44,12 +46,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.configure(
             commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         )
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line, by default the process's own, and returns its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = argparse.Namespace()
     if words and words[0] in ("run", "compare"):
         words, arguments.program = _program.split(words)
-    parser.parse_args(words, arguments)
+    _parser().parse_args(words, arguments)
     prefix = f"allocator {arguments.command}:"
     warnings.formatwarning = lambda text, *_, **__: (
         f"{prefix} warning: {str(text).removeprefix('allocator: ')}\n"

@@ -15,7 +15,7 @@ from allocator.training._errors import (
     TransformerError,
     UnsupportedOperatorError,
 )
-from allocator.training._explanation import Explanation
+from allocator.training._explanation import Copy, Explanation, Placement
 from allocator.training._graph.graph import Graph
 from allocator.training._graph.transformers import Rule, Transformer
 from allocator.training._operator import Kernel, Operator, no_gradient
@@ -43,6 +43,7 @@ __all__ = [
     "SGD",
     "AdamW",
     "Arrays",
+    "Copy",
     "Explanation",
     "ExportError",
     "Fallback",
@@ -50,6 +51,7 @@ __all__ = [
     "Graph",
     "Kernel",
     "Operator",
+    "Placement",
     "PlannedModule",
     "Provider",
     "ProviderUnavailableError",

@@ -4,7 +4,6 @@ import collections
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from allocator import planning
 from allocator._device import Device
@@ -15,14 +14,18 @@ from allocator.training._providers.provider import Provider
 _WIDTH = 100
 
 
-class Placement(NamedTuple):
+@dataclass(frozen=True)
+class Placement:
+    """Where one node runs."""
+
     operator: str
     #: Of the model's node that it comes from.
     name: str
     provider: str
 
 
-class Copy(NamedTuple):
+@dataclass(frozen=True)
+class Copy:
     """Between devices; or on one, for a layout that a kernel needs."""
 
     name: str
@@ -33,6 +36,8 @@ class Copy(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """What a step runs where, and the memory that it takes. It prints as a summary."""
+
     providers: tuple[str, ...]
     ops: tuple[Placement, ...]
     copies: tuple[Copy, ...]

@@ -24,7 +24,8 @@ def find_transformers(
     """Those given, in their order; then those of entry points, by name."""
     found = list(_transformers_in(sources, "transformers"))
     given = {type(transformer) for transformer in found}
-    for origin, loaded in _entry_points("transformers", TransformerError) if installed else ():
+    points = _entry_points(TransformerError, group="allocator.transformers") if installed else ()
+    for origin, loaded in points:
         found += [each for each in _transformers_in(loaded, origin) if type(each) not in given]
     return found
 
@@ -33,7 +34,7 @@ def find_operators(
     given: Iterable[Operator], transformers: Iterable[Transformer], installed: bool
 ) -> dict[str, Operator]:
     """Of those that share a name the last holds: built in, installed, a transformer's, given."""
-    sources = list(_entry_points("operators", ValueError) if installed else ())
+    sources = list(_entry_points(ValueError, group="allocator.operators") if installed else ())
     sources += [(f"transformer {each.name!r}", each.operators) for each in transformers]
     found = dict(_ops.BUILT_IN)
     for origin, source in (*sources, ("operators", given)):
@@ -44,8 +45,8 @@ def find_operators(
     return found
 
 
-def _entry_points(kind: str, failure: type[Exception]) -> Iterator[tuple[str, Any]]:
-    points = importlib.metadata.entry_points(group=f"allocator.{kind}")
+def _entry_points(failure: type[Exception], *, group: str) -> Iterator[tuple[str, Any]]:
+    points = importlib.metadata.entry_points(group=group)
     for point in sorted(points, key=lambda each: (each.name, each.value)):
         origin = f"entry point {point.name!r} ({point.value})"
         try:

@@ -4,7 +4,7 @@ import abc
 import fnmatch
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ import onnx_ir as ir
 
 from allocator._files import AnyPath
 from allocator.training._feeds import Fed, read_feeds
+from allocator.training._graph.inference import for_inference
 from allocator.training._graph.model import Model
-from allocator.training._graph.values import kind_of, name_of
+from allocator.training._graph.values import kind_of
 from allocator.training._operator import Operator
 from allocator.training._state import Tensors
 from allocator.training._storage import ModelSource, has_external_data, read_model, write_model
@@ -178,36 +179,3 @@ class OnnxSource(Source):
 def _contents(value: ir.Value) -> ir.TensorProtocol:
     assert value.const_value is not None
     return value.const_value
-
-
-def for_inference(source: ir.Model) -> ir.Model:
-    """A copy that does what `evaluate` does, and shares the weights."""
-    model = source.clone()
-    for node in list(model.graph):
-        if (rewrite := _REWRITES.get(name_of(node))) is not None:
-            rewrite(node)
-    if not any(node.domain == "allocator" for node in model.graph):
-        model.opset_imports.pop("allocator", None)
-    return model
-
-
-def _without_dropout(node: ir.Node) -> None:
-    if len(node.inputs) > 2 and (mode := node.inputs[2]) and not mode.is_graph_input():
-        node.resize_inputs(2)
-
-
-def _with_stored_statistics(node: ir.Node) -> None:
-    if not any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
-        node.attributes.pop("training_mode", None)
-        node.resize_outputs(1)
-
-
-def _as_identity(node: ir.Node) -> None:
-    node.domain, node.op_type = "", "Identity"
-
-
-_REWRITES: dict[str, Callable[[ir.Node], None]] = {
-    "Dropout": _without_dropout,
-    "BatchNormalization": _with_stored_statistics,
-    "allocator.StopGradient": _as_identity,
-}

@@ -16,10 +16,10 @@ from allocator._device import Device, device_for
 from allocator._memory_type import MemoryType
 from allocator.training._graph.graph import RANDOM_KEY
 from allocator.training._graph.values import kind_of
-from allocator.training._optimizers import COEFFICIENT_COUNT, COEFFICIENTS
 from allocator.training._program.transfers import is_on_host
 from allocator.training._storage import read_into
 from allocator.training._tensor import Array, DType, Port, Shape
+from allocator.training._update import COEFFICIENT_COUNT, COEFFICIENTS
 
 _KEY_BYTES, _MASK = 8, (1 << 64) - 1
 

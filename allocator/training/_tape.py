@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from allocator._device import Device
 from allocator.training._arrays import NUMPY, Arrays
-from allocator.training._tensor import CPU, Shape, Storage, Tensor, dense_strides
+from allocator.training._tensor import CPU, Array, Shape, Storage, Tensor, dense_strides
 
 Thunk: TypeAlias = Callable[[], object]
 Binder: TypeAlias = Callable[[list[int]], Thunk]
@@ -59,6 +59,16 @@ class Requirement(NamedTuple):
     extremes: Tensor
     allowed: range
     noun: str
+    #: What to say in place of the number that is out of range.
+    fault: str = ""
+
+    def check(self, extremes: Array, prefix: str = "") -> None:
+        allowed = self.allowed
+        for number in extremes.tolist():
+            if number not in allowed:
+                expected = f"{allowed.start} to {allowed.stop - 1}" if allowed else "none"
+                fault = self.fault or f"{self.noun} {number} is out of range; expected {expected}"
+                raise ValueError(prefix + fault)
 
 
 _NO_ORIGIN = Origin("", "", "cpu")
@@ -75,8 +85,8 @@ class Tape:
         self, device: Device = CPU, arrays: Arrays = NUMPY, origin: Origin = _NO_ORIGIN
     ) -> None:
         self.device, self._arrays, self._origin = device, arrays, origin
-        self.calls: list[Call] = []
-        self.requirements: list[Requirement] = []
+        self._calls: list[Call] = []
+        self._requirements: list[Requirement] = []
 
     def empty(
         self, shape: Sequence[int], dtype: npt.DTypeLike, order: Sequence[int] | None = None
@@ -91,8 +101,8 @@ class Tape:
     def empty_like(self, x: Tensor) -> Tensor:
         return self.empty(x.shape, x.dtype, _order_among([x], x.shape))
 
-    def constant(self, values: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Tensor:
-        array = np.require(values, dtype, ["C", "A"])
+    def constant(self, contents: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Tensor:
+        array = np.require(contents, dtype, ["C", "A"])
         storage = Storage(array.nbytes, self.device, constant=array)
         return Tensor(storage, array.dtype, array.shape, dense_strides(array.shape))
 
@@ -112,12 +122,12 @@ class Tape:
             index
             for index, x in enumerate(reads)
             if x in in_place
-            and all(_can_share(y, writes[0]) for y in reads if y.storage is x.storage)
-            and all(y in in_place for y in reads if y.storage is x.storage)
+            and all(_can_share(y, writes[0]) for y in reads if y._storage is x._storage)
+            and all(y in in_place for y in reads if y._storage is x._storage)
         ]
-        offsets = tuple(x.offset * x.dtype.itemsize for x in operands)
-        storages = tuple(x.storage for x in operands)
-        self.calls.append(Call(self._origin, bind, storages, offsets, len(reads), tuple(shared)))
+        offsets = tuple(x._offset * x.dtype.itemsize for x in operands)
+        storages = tuple(x._storage for x in operands)
+        self._calls.append(Call(self._origin, bind, storages, offsets, len(reads), tuple(shared)))
 
     def call(self, function: str | Callable[..., object], *args: Any, **keywords: Any) -> None:
         """Calls a function, or the array library's of that name, with arrays for the tensors.
@@ -153,7 +163,7 @@ class Tape:
     def copy(self, source: Operand, out: Tensor) -> Tensor:
         """Broadcasts and converts as needed."""
         self._call("copyto", (out, source), {"casting": "unsafe"}, in_place=True)
-        self.calls[-1].is_copy = True
+        self._calls[-1].is_copy = True
         return out
 
     def full(
@@ -179,25 +189,28 @@ class Tape:
 
     def contiguous(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
         """`x` itself if it is dense in that order of its axes, by default row-major."""
-        if x.has_strides(dense_strides(x.shape, order)):
+        if x._has_strides(dense_strides(x.shape, order)):
             return x
         return self.full(x.shape, x, x.dtype, order)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         """A view if the layout allows it."""
         shape = tuple(shape)
-        return x.reshaped(shape) or self.contiguous(x).strided(shape, dense_strides(shape))
+        return x._reshaped(shape) or self.contiguous(x).strided(shape, dense_strides(shape))
 
     def require(self, integers: Tensor, allowed: range, noun: str) -> None:
         """Makes the run fail after its forward pass, before any weight has changed.
 
         Until then the kernel must be safe with any values.
         """
+        self._require(integers, allowed, noun)
+
+    def _require(self, integers: Tensor, allowed: range, noun: str, fault: str = "") -> None:
         if integers.size:
             extremes = self.empty((2,), integers.dtype)
             self.call("min", integers, out=extremes[0])
             self.call("max", integers, out=extremes[1])
-            self.requirements.append(Requirement(extremes, allowed, noun))
+            self._requirements.append(Requirement(extremes, allowed, noun, fault))
 
     def _call(
         self,
@@ -217,7 +230,7 @@ class Tape:
             # A result in its operand's place is the same object, or CuPy would copy the operand.
             view = functools.cache(arrays.view)
             views = {
-                x: view(at, x.dtype, x.shape, x.byte_strides)
+                x: view(at, x.dtype, x.shape, x._byte_strides)
                 for x, at in zip((*reads, *writes), addresses, strict=True)
             }
 
@@ -249,8 +262,8 @@ def _can_share(x: Tensor, out: Tensor) -> bool:
     return (
         x.shape == out.shape
         and x.dtype == out.dtype
-        and x.storage.device == out.storage.device
-        and x.offset == out.offset == 0
-        and x.storage.nbytes == out.storage.nbytes == out.nbytes
-        and x.has_strides(out.strides)
+        and x._storage.device == out._storage.device
+        and x._offset == out._offset == 0
+        and x._storage.nbytes == out._storage.nbytes == out.nbytes
+        and x._has_strides(out.strides)
     )

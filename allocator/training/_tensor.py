@@ -59,11 +59,11 @@ def checked_axis(axis: int, rank: int) -> int:
 class Tensor:
     """A typed view of a storage. Its strides and offset count elements."""
 
-    storage: Storage
+    _storage: Storage
     dtype: DType
     shape: Shape
     strides: Shape
-    offset: int = 0
+    _offset: int = 0
 
     @property
     def ndim(self) -> int:
@@ -78,7 +78,7 @@ class Tensor:
         return self.size * self.dtype.itemsize
 
     @property
-    def byte_strides(self) -> Shape:
+    def _byte_strides(self) -> Shape:
         """Those that are never taken are as if contiguous, so equal layouts have equal strides."""
         steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return tuple((own if n > 1 else plain) * self.dtype.itemsize for n, own, plain in steps)
@@ -90,20 +90,20 @@ class Tensor:
 
     @property
     def is_contiguous(self) -> bool:
-        return self.has_strides(dense_strides(self.shape))
+        return self._has_strides(dense_strides(self.shape))
 
     @property
     def is_dense(self) -> bool:
         """Contiguous in some order of the axes."""
-        return self.has_strides(dense_strides(self.shape, self.order))
+        return self._has_strides(dense_strides(self.shape, self.order))
 
     @property
-    def scalar(self) -> Any:
+    def _scalar(self) -> Any:
         """The value of a constant that has one element, or None."""
-        constant = self.storage.constant
+        constant = self._storage.constant
         return constant.flat[0] if constant is not None and constant.size == 1 else None
 
-    def has_strides(self, strides: Shape) -> bool:
+    def _has_strides(self, strides: Shape) -> bool:
         """Strides that are never taken do not count."""
         if strides == self.strides or 0 in self.shape:
             return True
@@ -112,7 +112,7 @@ class Tensor:
         )
 
     def strided(self, shape: Iterable[int], strides: Iterable[int], skip: int = 0) -> "Tensor":
-        return Tensor(self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + skip)
+        return Tensor(self._storage, self.dtype, tuple(shape), tuple(strides), self._offset + skip)
 
     def transpose(self, axes: Sequence[int]) -> "Tensor":
         return self.strided([self.shape[a] for a in axes], [self.strides[a] for a in axes])
@@ -135,7 +135,7 @@ class Tensor:
         kept = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
         return self.strided(shape, [0] * (len(shape) - self.ndim) + kept)
 
-    def reshaped(self, shape: Shape) -> "Tensor | None":
+    def _reshaped(self, shape: Shape) -> "Tensor | None":
         """None if that takes a copy, which `Tape.reshape` makes."""
         if math.prod(shape) != self.size:
             raise ValueError(f"shape {self.shape} cannot be reshaped to {shape}")

@@ -24,7 +24,7 @@ from allocator.training._graph.specialise import ELEMENT
 from allocator.training._interrupts import uninterrupted
 from allocator.training._losses import TARGET, Loss
 from allocator.training._operator import Operator
-from allocator.training._optimizers import AdamW, Optimizer, Update, require_number
+from allocator.training._optimizers import AdamW, Optimizer, require_number
 from allocator.training._program.cache import Programs
 from allocator.training._program.program import Options, Program
 from allocator.training._program.workspace import Execution, Workspace
@@ -32,6 +32,7 @@ from allocator.training._sources import OnnxSource, Selection, Source
 from allocator.training._state import Settings, Tensors
 from allocator.training._storage import ModelSource
 from allocator.training._tensor import Array, Port
+from allocator.training._update import Update
 
 if TYPE_CHECKING:
     import torch

@@ -71,6 +71,13 @@ def test_resuming_refuses_another_run(train, refusal):
     assert "not written by `allocator train`" in refusal(resume)
 
 
+def test_the_record_of_a_later_release_asks_for_an_upgrade(train, refusal):
+    train("--checkpoint c")
+    trainer = training.Trainer("m.onnx", loss="cross_entropy")
+    trainer.save_checkpoint("c", trainer.load_checkpoint("c") | {"version": 2, "new": 0})
+    assert "has version 2, and this release reads version 1" in refusal("--checkpoint c --resume")
+
+
 def test_a_killed_process_resumes_from_its_last_checkpoint(train):
     options = "--batch-size 4 --checkpoint c --checkpoint-every 5"
     words = f"-m allocator train m.onnx d.npz --epochs 100000 {options}".split()

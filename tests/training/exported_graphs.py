@@ -13,12 +13,10 @@ import transformers
 from onnx.reference import ReferenceEvaluator
 from torch import nn
 
+from allocator.training import ExportError
+from allocator.training._graph.inference import as_identity
 from allocator.training._torch import calls
-from allocator.training._torch.export import (
-    ExportError,
-    export,
-    without_stop_gradients,
-)
+from allocator.training._torch.export import export
 
 OPERATORS = """
     Abs Add And ArgMax AveragePool BatchNormalization Cast CastLike Clip Concat Constant
@@ -27,7 +25,7 @@ OPERATORS = """
     Less LessOrEqual Log LogSoftmax MatMul Max MaxPool Min Mul Neg NegativeLogLikelihoodLoss Not Or
     Pad Pow Range Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape SequenceAt Shape
     Sigmoid Sin Slice Softmax SoftmaxCrossEntropyLoss Split SplitToSequence Sqrt Squeeze
-    StopGradient Sub Tanh Tile Transpose Trilu Unsqueeze Where
+    Assert StopGradient Sub Tanh Tile Transpose Trilu Unsqueeze Where
 """
 
 
@@ -52,13 +50,23 @@ def nodes(exported, kind):
     return [node for node in exported.model.graph if node.op_type == kind]
 
 
+def in_standard_operators(model):
+    """Unlike a saved model, it still trains."""
+    model = model.clone()
+    for node in model.graph:
+        if node.domain == "allocator":
+            as_identity(node)
+    model.opset_imports.pop("allocator", None)
+    return model
+
+
 def run(exported, *args, **kwargs):
     """All outputs by name, after checking that the graph is valid and meant for this call."""
     leaves, key = exported.flatten(args, kwargs)
     assert key == exported.key
     assert exported.accepts([leaf.shape for leaf in leaves])
     assert {node.op_type for node in exported.model.graph} <= set(OPERATORS.split())
-    proto = ir.to_proto(without_stop_gradients(exported.model))
+    proto = ir.to_proto(in_standard_operators(exported.model))
     onnx.checker.check_model(proto, full_check=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
@@ -88,7 +96,7 @@ def assert_same_gradient(module, *args):
     parameter = module.get_parameter(name)
     (expected,) = torch.autograd.grad(module(*args).sum(), parameter)
     feeds = {name: x.numpy() for name, x in zip(exported.inputs, args, strict=True)}
-    plain = ReferenceEvaluator(ir.to_proto(without_stop_gradients(model)))
+    plain = ReferenceEvaluator(ir.to_proto(in_standard_operators(model)))
     values = plain.run(None, feeds, intermediate=True)
     for node in nodes(exported, "StopGradient"):
         node.domain, node.op_type = "", "Constant"

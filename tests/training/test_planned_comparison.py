@@ -22,7 +22,7 @@ class Scaling(training.Transformer):
         if graph in self.done:
             return 0
         self.done.add(graph)
-        graph.cursor = node = [node for node in graph if node.op_type == self.kind][-1]
+        node = [node for node in graph if node.op_type == self.kind][-1]
         scaled = graph.add("Mul", node.inputs[0], np.float32(self.factor))
         node.replace_input_with(0, scaled)
         return 1

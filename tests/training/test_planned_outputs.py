@@ -91,14 +91,24 @@ def test_a_change_between_the_backward_passes_of_two_heads_raises():
 
 
 @pytest.mark.parametrize(
-    ("function", "good", "bad"),
+    ("function", "good", "bad", "words"),
     [
-        (lambda h, y: h * F.one_hot(y, 4), 3, (4, -1)),
-        (lambda h, y: F.binary_cross_entropy(h.sigmoid(), y), 1.0, (255.0, -0.5)),
-        (lambda h, y: F.binary_cross_entropy(y, h.sigmoid(), reduction="none"), 0.5, (2.0, -1.0)),
+        (lambda h, y: h * F.one_hot(y, 4), 3, (4, -1), "index -?[45] is out of range"),
+        (
+            lambda h, y: F.binary_cross_entropy(h.sigmoid(), y),
+            1.0,
+            (255.0, -0.5),
+            "the target of binary_cross_entropy",
+        ),
+        (
+            lambda h, y: F.binary_cross_entropy(y, h.sigmoid(), reduction="none"),
+            0.5,
+            (2.0, -1.0),
+            "the input of binary_cross_entropy",
+        ),
     ],
 )
-def test_a_value_out_of_range_raises(function, good, bad):
+def test_a_value_out_of_range_raises(function, good, bad, words):
     def call(module, value):
         return module(randn(4, 4), torch.full((4, 4), value))
 
@@ -106,7 +116,7 @@ def test_a_value_out_of_range_raises(function, good, bad):
     assert_alike(pair, lambda module: call(module, good).sum().backward())
     planned, _ = pair
     for value in bad:
-        with pytest.raises(ValueError, match=r"range|bounds"):
+        with pytest.raises(ValueError, match=words):
             call(planned, value)
 
 

@@ -12,11 +12,8 @@ from exported_graphs import Calling, assert_same_gradient, nodes, randn, refusal
 from torch import nn
 from torch.nn import functional as F
 
-from allocator.training._torch.export import (
-    ExportError,
-    UnsupportedOperatorError,
-    export,
-)
+from allocator.training import ExportError, UnsupportedOperatorError
+from allocator.training._torch.export import export
 
 
 def scaled_without_grad(module, x):
@@ -127,7 +124,7 @@ def count_calls(module, x):
         (lambda m, x: x * m.norm.running_var.tolist()[0], "values into Python"),
         (lambda m, x: x * m.loose, "neither an argument nor a parameter"),
         (lambda m, x: setattr(m, "last", x + 1), "attribute last"),
-        (lambda m, x: m.history.append(x + 1), "attribute history"),
+        (lambda m, x: m.history.append(x + 1), "forward changes history"),
         (count_calls, "attribute calls"),
     ],
 )

@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 import safetensors
+import torch
 import torch_models
 from small_graphs import assert_close, batch, classifier, graph, regularised, word_batch
 from support import GiB, in_fresh_process
@@ -60,6 +61,22 @@ def test_a_torch_module_is_saved_for_onnx_runtime(name, tmp_path):
     del feeds["labels"]
     expected = trainer.evaluate(feeds)
     trainer.save(path)
+    assert_close(in_onnx_runtime(path, feeds), expected)
+
+
+def test_a_saved_module_keeps_none_of_our_own_operators(tmp_path):
+    class Scored(torch.nn.Linear):
+        def forward(self, x, y):
+            scores = super().forward(x) * self.bias.detach()
+            return {"loss": torch.nn.functional.binary_cross_entropy(scores.sigmoid(), y)}
+
+    trainer, path = training.Trainer(Scored(3, 2)), tmp_path / "tuned.onnx"
+    feeds = {"x": np.ones((4, 3), "f4"), "y": np.full((4, 2), 0.25, "f4")}
+    with pytest.raises(ValueError, match="the target of binary_cross_entropy is out of range"):
+        trainer.step(feeds | {"y": feeds["y"] + 1})
+    expected = trainer.evaluate(feeds)
+    trainer.save(path)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
     assert_close(in_onnx_runtime(path, feeds), expected)
 
 

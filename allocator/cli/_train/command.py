@@ -14,6 +14,7 @@ import onnx_ir as ir
 from allocator import training
 from allocator.cli._train.display import Display
 from allocator.cli._train.loop import Checkpoints, Diverged, Loop, Stopped, blaming
+from allocator.cli._train.summary import explanation_figures, heading, task_figures
 from allocator.cli._train.task import Task, read_task
 from allocator.training._storage import read_model
 from allocator.training._storage.destination import entry_to_replace
@@ -42,8 +43,8 @@ def train(arguments: argparse.Namespace) -> int:
     del model  # the trainer frees the weights that were read, once it has its own
     explanation = _rehearse(trainer, task)
     if arguments.explain:
-        figures = _describe(task) | _explained(explanation)
-        text = f"{_heading(task)}\n{explanation}"
+        figures = task_figures(task) | explanation_figures(explanation)
+        text = f"{heading(task)}\n{explanation}"
         print(json.dumps(figures, indent=2) if arguments.json else text)
         return 0
 
@@ -59,7 +60,7 @@ def train(arguments: argparse.Namespace) -> int:
         print(f"Resuming {checkpoints.path} after step {trainer.steps:,}", file=lines)
     elif arguments.resume:
         warnings.warn(f"there is no {checkpoints.path}, so training starts anew", stacklevel=1)
-    print(_heading(task), f"providers: {', '.join(explanation.providers)}", sep="\n", file=lines)
+    print(heading(task), f"providers: {', '.join(explanation.providers)}", sep="\n", file=lines)
 
     status, outcome = 0, "trained"
     try:
@@ -84,7 +85,7 @@ def train(arguments: argparse.Namespace) -> int:
             "steps": trainer.steps,
             "providers": explanation.providers,
         }
-        print(json.dumps(figures | _describe(task) | {"epochs": loop.record.epochs}, indent=2))
+        print(json.dumps(figures | task_figures(task) | {"epochs": loop.record.epochs}, indent=2))
     return status
 
 
@@ -170,41 +171,3 @@ def _recipe(arguments: argparse.Namespace, task: Task) -> dict[str, Any]:
         "--batch-size": task.training.size,
         "--validate": arguments.validate if isinstance(arguments.validate, float) else None,
     } | {"--" + name.replace("_", "-"): getattr(arguments, name) for name in options}
-
-
-def _describe(task: Task) -> dict[str, Any]:
-    return {
-        "loss": task.loss,
-        "model_output": task.output,
-        "feeds": task.sources,
-        "rows": len(task.training.rows),
-        "validation_rows": 0 if task.validation is None else task.validation.row_count,
-        "batch_size": task.training.size,
-    }
-
-
-def _heading(task: Task) -> str:
-    batches = task.training
-    rows = f"{len(batches.rows):,} rows in batches of {batches.size:,}"
-    if left := len(batches.rows) - batches.row_count:
-        rows += f" ({left:,} left over in each epoch)"
-    if task.validation is not None:
-        rows += f"; {task.validation.row_count:,} rows for validation"
-    loss = "the output" if task.loss == "model" else f"{task.loss} of"
-    feeds = ", ".join(f"{name}={array}" for name, array in task.sources.items())
-    return f"data: {rows}\nfeeds: {feeds}\nloss: {loss} {task.output!r}"
-
-
-def _explained(explanation: training.Explanation) -> dict[str, Any]:
-    kinds = "total", "slab", "weight", "state", "constant"
-    return {
-        "providers": explanation.providers,
-        "transformers": explanation.transformers,
-        "capped": explanation.capped,
-        **{f"{kind}_bytes": getattr(explanation, f"{kind}_bytes") for kind in kinds},
-        "ops": [op._asdict() for op in explanation.ops],
-        "copies": [
-            copy._asdict() | {"source": str(copy.source), "destination": str(copy.destination)}
-            for copy in explanation.copies
-        ],
-    }

@@ -18,6 +18,9 @@ from allocator.training import Trainer
 from allocator.training._losses import IGNORED_LABEL, TARGET
 from allocator.training._tensor import Array
 
+#: Of `Record`. A release that changes it must go on reading the earlier ones.
+_VERSION = 1
+
 
 class Stopped(Exception):
     def __init__(self, number: int) -> None:
@@ -38,6 +41,7 @@ class Record:
     epochs: list[dict[str, Any]] = field(default_factory=list)
     #: The loss of the present epoch so far, summed over rows.
     loss_sum: float = 0.0
+    version: int = _VERSION
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,12 @@ class Loop:
     def resume(self) -> None:
         path, recipe = self.checkpoints.path, self.record.recipe
         saved = self.trainer.load_checkpoint(path)
+        found = saved.get("version")
+        if "recipe" in saved and isinstance(found, int) and found > _VERSION:
+            raise ValueError(
+                f"{path}: its record of the run has version {found}, and this release reads "
+                f"version {_VERSION}; upgrade device-allocator"
+            )
         if saved.keys() != vars(self.record).keys():
             raise ValueError(f"{path} was not written by `allocator train`")
         for name, now in recipe.items():

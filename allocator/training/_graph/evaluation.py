@@ -76,20 +76,13 @@ def evaluate(
         return memory[storage].ctypes.data
 
     def read(x: Tensor) -> Array:
-        start = address(x.storage) + x.offset * x.dtype.itemsize
-        return np.array(NUMPY.view(start, x.dtype, x.shape, x.byte_strides), order="C")
+        start = address(x._storage) + x._offset * x.dtype.itemsize
+        return np.array(NUMPY.view(start, x.dtype, x.shape, x._byte_strides), order="C")
 
     with NUMPY.scope():
-        for call in tape.calls:
+        for call in tape._calls:
             places = zip(call.storages, call.offsets, strict=True)
             call.bind([address(storage) + offset for storage, offset in places])()
-    for extremes, allowed, noun in tape.requirements:
-        check_range(read(extremes), allowed, noun)
+    for requirement in tape._requirements:
+        requirement.check(read(requirement.extremes))
     return [read(x) for x in outputs]
-
-
-def check_range(extremes: Array, allowed: range, noun: str, prefix: str = "") -> None:
-    for number in extremes.tolist():
-        if number not in allowed:
-            expected = f"{allowed.start} to {allowed.stop - 1}" if allowed else "none"
-            raise ValueError(f"{prefix}{noun} {number} is out of range; expected {expected}")

@@ -39,7 +39,7 @@ def differentiate(
         )
     for node in reversed(path):
         if not gradients.keys().isdisjoint(node.outputs):
-            graph.origin = f"{node.name}/gradient"
+            graph._origin = f"{node.name}/gradient"
             given = tuple(gradients.pop(value, None) for value in node.outputs)
             contribute(_apply_rule(graph, node, given))
     return gradients

@@ -42,11 +42,11 @@ class Graph:
         self.onnx = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="step")
         self.operators = operators
         #: New nodes go before this one, or at the end.
-        self.cursor: ir.Node | None = None
+        self._cursor: ir.Node | None = None
         #: New nodes get this name.
-        self.origin = ""
+        self._origin = ""
         #: The weights that training never changes, each with a function that reads it.
-        self.frozen: dict[ir.Value, Callable[[], Array]] = {}
+        self._frozen: dict[ir.Value, Callable[[], Array]] = {}
         #: The inputs whose gradients are wanted.
         self._wanted: dict[str, ir.Value] = {}
         #: Whether nodes on constants are computed at once, and not added.
@@ -87,11 +87,13 @@ class Graph:
         outputs = [_typed(*kind) for kind in self._infer(definition, given, attributes)]
         domain, _, op_type = operator.rpartition(".")
         described = values.to_attributes(attributes)
-        node = ir.Node(domain, op_type, given, described, outputs=outputs, name=self.origin or None)
-        if self.cursor is None:
+        node = ir.Node(
+            domain, op_type, given, described, outputs=outputs, name=self._origin or None
+        )
+        if self._cursor is None:
             self.onnx.append(node)
         else:
-            self.onnx.insert_before(self.cursor, node)
+            self.onnx.insert_before(self._cursor, node)
         return outputs
 
     def constant(self, contents: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> ir.Value:
@@ -118,24 +120,10 @@ class Graph:
             gradient = self.add("ReduceSum", gradient, axes)
         return self.reshape(gradient, want)
 
-    def random(self) -> tuple[ir.Value, int]:
-        """The step's random key, and a number that no other node of the graph gets."""
-        self._random_streams += 1
-        return self._input(RANDOM_KEY, (2,), np.dtype(np.uint32)), self._random_streams
-
     def evaluate(self, node: ir.Node) -> list[Array]:
         """The outputs of a node whose inputs are all constants."""
         operator = self.operators[values.name_of(node)]
         return evaluation.evaluate(operator, node.inputs, values.attributes_of(node))
-
-    def varying(self) -> set[ir.Value]:
-        """What depends on an input that is being trained, or on a gradient that is given."""
-        found = {x for port, (x, _) in self._inputs.items() if port.role == "seed"}
-        found.update(self._wanted.values())
-        for node in self.onnx:
-            if not found.isdisjoint(node.inputs):
-                found.update(node.outputs)
-        return found
 
     def made_by(self, value: ir.Value | None, operator: str) -> ir.Node | None:
         """The node that gives `value`, if it is of that operator."""
@@ -151,10 +139,8 @@ class Graph:
         if len(outputs) != len(node.outputs):
             raise ValueError(f"{node.op_type} has {len(node.outputs)} outputs, not {len(outputs)}")
         for old, new in zip(node.outputs, outputs, strict=True):
-            if None not in (new.shape, old.shape) and (new.shape, new.dtype) != (
-                old.shape,
-                old.dtype,
-            ):
+            is_known = None not in (new.shape, old.shape)
+            if is_known and (new.shape, new.dtype) != (old.shape, old.dtype):
                 raise ValueError(
                     f"{node.op_type} gives {old.dtype}{old.shape}, "
                     f"but its replacement {new.dtype}{new.shape}"
@@ -184,6 +170,20 @@ class Graph:
     def _outputs(self, *roles: str) -> dict[Port, ir.Value]:
         results = zip(self._results, self.onnx.outputs, strict=True)
         return {port: value for (port, _), value in results if port.role in roles}
+
+    def _random(self) -> tuple[ir.Value, int]:
+        """The step's random key, and a number that no other node of the graph gets."""
+        self._random_streams += 1
+        return self._input(RANDOM_KEY, (2,), np.dtype(np.uint32)), self._random_streams
+
+    def _varying(self) -> set[ir.Value]:
+        """What depends on an input that is being trained, or on a gradient that is given."""
+        found = {x for port, (x, _) in self._inputs.items() if port.role == "seed"}
+        found.update(self._wanted.values())
+        for node in self.onnx:
+            if not found.isdisjoint(node.inputs):
+                found.update(node.outputs)
+        return found
 
     def _feeds_behind(self, sources: Sequence[ir.Value]) -> list[str]:
         """The names of the feeds that these values are computed from."""

@@ -39,12 +39,12 @@ class Snapshot:
 
     def _rebuild(self, node: ir.Node) -> None:
         graph = self._graph
-        graph.cursor, graph.origin = node, node.name or ""
+        graph._cursor, graph._origin = node, node.name or ""
         try:
             outputs = graph.add_many(name_of(node), *node.inputs, **attributes_of(node))
             graph.replace(node, outputs[: len(node.outputs)])
         except Exception as error:
-            raise ValueError(f"at {name_of(node)} {graph.origin!r}, {error}") from error
+            raise ValueError(f"at {name_of(node)} {graph._origin!r}, {error}") from error
 
     def _require_source(self, value: ir.Value) -> None:
         if (node := value.producer()) is not None and node.graph is self._graph.onnx:

@@ -39,7 +39,7 @@ class _Specialiser:
             kind = kind_of(weight.const_value)
             self.values[weight] = self.graph._input(Port("weight", name), *kind, request.weights_on)
             if name in model.frozen:
-                self.graph.frozen[self.values[weight]] = functools.partial(contents_of, weight)
+                self.graph._frozen[self.values[weight]] = functools.partial(contents_of, weight)
         for port, (value, _) in self.graph._inputs.items():
             if port.name in request.wanted:
                 self.graph._wanted[port.name] = value
@@ -48,7 +48,7 @@ class _Specialiser:
         model, request, graph = self.model, self.request, self.graph
         for step in model.steps(request.training):
             self._add(step)
-        graph._folding, graph.origin = False, LOSS
+        graph._folding, graph._origin = False, LOSS
         tensors = {
             name: self._value(x) for name, x in model.outputs.items() if x not in self.sequences
         }
@@ -77,7 +77,7 @@ class _Specialiser:
 
     def _add(self, step: Step) -> None:
         graph, kind = self.graph, step.operator.name
-        graph.origin, graph._folding = step.name, step in self.model.static_steps
+        graph._origin, graph._folding = step.name, step in self.model.static_steps
         inputs: list[ir.Value | None] = []
         for value in step.inputs:
             if kind == "SequenceAt" and value in self.sequences:

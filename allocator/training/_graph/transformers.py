@@ -57,7 +57,7 @@ class Rule(Transformer):
         changes = 0
         for node in graph:
             if self.op_types is None or name_of(node) in self.op_types:
-                graph.cursor, graph.origin = node, node.name or ""
+                graph._cursor, graph._origin = node, node.name or ""
                 if self.condition(graph, node) and (new := self.action(graph, node)) is not None:
                     graph.replace(node, new)
                     changes += 1
@@ -93,7 +93,7 @@ class Pipeline:
 
     def _apply(self, transformer: Transformer, graph: Graph) -> int:
         before = Snapshot(graph) if any(transformer is each for each in self._checked) else None
-        graph.origin, is_applied = transformer.name, False
+        graph._origin, is_applied = transformer.name, False
         try:
             changes = int(transformer.apply(graph) or 0)
             is_applied = True
@@ -102,7 +102,7 @@ class Pipeline:
         except Exception as error:
             fault = "broke the graph" if is_applied else f"raised {type(error).__name__}"
             raise TransformerError(f"transformer {transformer.name!r} {fault}: {error}") from error
-        graph.cursor = None
+        graph._cursor = None
         if changes:
             self.changes[transformer.name] += changes
         return changes

@@ -59,7 +59,7 @@ def power(tape: Tape, x: Tensor, exponent: Tensor) -> Tensor:
         if exponent.dtype.kind != "f":
             return _integer_power(tape, x, tape.cast(exponent, x.dtype))
         return tape.cast(tape.map("power", x, exponent, dtype=np.float64), x.dtype)
-    known = exponent.scalar if exponent.size == 1 and exponent.ndim <= x.ndim else None
+    known = exponent._scalar if exponent.size == 1 and exponent.ndim <= x.ndim else None
     if known == 1:
         return x
     if known in (2, 3):  # NumPy's general form is some twenty times slower

@@ -61,7 +61,7 @@ class Convolution:
     def patches(self, canvas: Tensor) -> Tensor:
         """Group, image, the output's axes, the kernel's axes, channel."""
         view = self.window.patches(canvas)
-        split = view.reshaped((view.shape[0], self.groups, self.depth, *view.shape[2:]))
+        split = view._reshaped((view.shape[0], self.groups, self.depth, *view.shape[2:]))
         assert split is not None
         return split.move_axis(2, -1).move_axis(1, 0)
 

@@ -31,7 +31,7 @@ def dropout(
     if outputs > 1:
         tensors.append(graph.add("Expand", np.ones((), np.float32), graph.shape_of(x)))
     if is_active:
-        key, number = graph.random()
+        key, number = graph._random()
         stream = (seed * _GOLDEN + number) * _GOLDEN % _WORD
         tensors = [graph.add("allocator.Drop", v, key, ratio=rate, stream=stream) for v in tensors]
     return [tensors[0], *(graph.add("Greater", kept, 0) for kept in tensors[1:])]

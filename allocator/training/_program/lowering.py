@@ -9,7 +9,7 @@ import onnx_ir as ir
 from allocator._device import Device, device_for
 from allocator._memory_type import MemoryType
 from allocator.training._arrays import NUMPY
-from allocator.training._graph.evaluation import arguments_for, check_range, record
+from allocator.training._graph.evaluation import arguments_for, record
 from allocator.training._graph.graph import Graph
 from allocator.training._graph.values import (
     attributes_of,
@@ -48,7 +48,7 @@ class Lowering:
 
     def take_calls(self) -> list[Call]:
         tapes, self._tapes = self._tapes, []
-        return [call for tape in tapes for call in tape.calls]
+        return [call for tape in tapes for call in tape._calls]
 
     def lower(self, claim: Claim, early: bool = False) -> None:
         provider, nodes, work = claim
@@ -74,10 +74,10 @@ class Lowering:
             )
         for value, tensor in zip(writes, tensors, strict=True):
             self._tensors[value] = {provider.device: tensor}
-        if tape.requirements:
+        if tape._requirements:
             feeds = self._graph._feeds_behind([x for x in reads if dtype_of(x).kind in "iu"])
             culprit = f"input {' or '.join(map(repr, feeds))}, " if feeds else ""
-            self._requirements += [(each, f"{culprit}at {name!r}: ") for each in tape.requirements]
+            self._requirements += [(each, f"{culprit}at {name!r}: ") for each in tape._requirements]
 
     def deliver(
         self, results: Iterable[tuple[Port, Device, ir.Value]], early: bool = False
@@ -92,11 +92,11 @@ class Lowering:
         away = [
             x
             for x, (_, device, _) in zip(homes, results, strict=True)
-            if is_on_host(device) or x.storage.device != device
+            if is_on_host(device) or x._storage.device != device
         ]
         arrived = self._download([*(each.extremes for each, _ in checks), *away], early)
-        for (extremes, allowed, noun), prefix in checks:
-            self._check(arrived[extremes], allowed, noun, prefix)
+        for requirement, prefix in checks:
+            self._check(requirement, arrived[requirement.extremes], prefix)
         for home, (port, device, value) in zip(homes, results, strict=True):
             source = (
                 self._upload(arrived[home], device, early, port.name) if home in arrived else home
@@ -104,12 +104,12 @@ class Lowering:
             tape = self._tape(device, Origin("Result", port.name, "", early=early))
             tape.copy(source, self._port(port, value, device))
 
-    def _check(self, extremes: Tensor, allowed: range, noun: str, prefix: str) -> None:
+    def _check(self, requirement: Requirement, extremes: Tensor, prefix: str) -> None:
         def bind(addresses: list[int]) -> Thunk:
             array = NUMPY.view(addresses[0], extremes.dtype, (2,), (extremes.dtype.itemsize,))
-            return functools.partial(check_range, array, allowed, noun, prefix)
+            return functools.partial(requirement.check, array, prefix)
 
-        self._tape(CPU, Origin("Check", noun, "")).launch(bind, [extremes], [])
+        self._tape(CPU, Origin("Check", requirement.noun, "")).launch(bind, [extremes], [])
 
     def _start(self, provider: Provider, origin: Origin) -> Tape:
         self._tapes.append(provider._tape(origin))
@@ -147,7 +147,7 @@ class Lowering:
             return x
         tape = self._tape(CPU, Origin("Upload", name or "", "", early=early))
         tape.device = device_for(device.kind, MemoryType.CPU_INPUT, device.index)
-        if not x.is_dense or x.storage.device != tape.device:
+        if not x.is_dense or x._storage.device != tape.device:
             x = tape.copy(x, tape.empty_like(x))
         return self._transfer(tape, x, device)
 
@@ -155,15 +155,15 @@ class Lowering:
         self, tensors: Sequence[Tensor], early: bool, name: str | None = None
     ) -> dict[Tensor, Tensor]:
         """Through pinned memory, which the host may read only after a wait."""
-        arrived = {x: x for x in tensors if is_on_host(x.storage.device)}
+        arrived = {x: x for x in tensors if is_on_host(x._storage.device)}
         origin = Origin("Download", name or "results", "", early=early)
-        for device in dict.fromkeys(x.storage.device for x in tensors if x not in arrived):
+        for device in dict.fromkeys(x._storage.device for x in tensors if x not in arrived):
             tape = self._tape(device, origin)
             pinned = device_for(device.kind, MemoryType.CPU_OUTPUT, device.index)
             queued = {
                 x: self._transfer(tape, x if x.is_dense else tape.contiguous(x), pinned)
                 for x in tensors
-                if x.storage.device == device
+                if x._storage.device == device
             }
             tape.launch(transfers.waiting(device), [], list(queued.values()))
             arrived |= queued
@@ -171,7 +171,7 @@ class Lowering:
 
     def _transfer(self, tape: Tape, x: Tensor, device: Device) -> Tensor:
         out = Tape(device).empty(x.shape, x.dtype, x.order)
-        tape.launch(transfers.copying(x.storage.device, device, x.nbytes), [x], [out])
+        tape.launch(transfers.copying(x._storage.device, device, x.nbytes), [x], [out])
         return out
 
 

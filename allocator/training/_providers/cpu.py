@@ -178,7 +178,7 @@ class _Kernels:
         kept = [axis for axis in range(x.ndim) if axis not in axes]
         columns = math.prod(x.shape[axis] for axis in kept)
         order = [axis for axis in x.order if axis in axes] + kept
-        if columns == 1 or not x.has_strides(dense_strides(x.shape, order)):
+        if columns == 1 or not x._has_strides(dense_strides(x.shape, order)):
             return reductions.reduce_sum(tape, x, axes)
         sums = tape.empty([n if axis in kept else 1 for axis, n in enumerate(x.shape)], x.dtype)
         sizes = x.size // columns, columns

@@ -107,7 +107,7 @@ class DnnlProvider(Provider):
     def _images(self, tape: Tape, x: Tensor) -> Tensor:
         """With the channels last: in other layouts some versions have only reference kernels."""
         order = channels_last(x.ndim)
-        if not x.is_contiguous or x.has_strides(dense_strides(x.shape, order)):
+        if not x.is_contiguous or x._has_strides(dense_strides(x.shape, order)):
             return tape.contiguous(x, order)
         out = tape.empty(x.shape, x.dtype, order)
         return self._reorder(tape, x, _layout(x), out, _image_layout(x.shape))

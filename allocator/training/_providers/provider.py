@@ -1,7 +1,7 @@
 """The interface of execution providers, built-in and outside alike."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -13,7 +13,8 @@ from allocator.training._tape import Origin, Tape
 from allocator.training._tensor import CPU, Tensor
 
 
-class Subgraph(NamedTuple):
+@dataclass(frozen=True)
+class Subgraph:
     """Nodes that run as one. No path may leave them and come back."""
 
     nodes: Sequence[ir.Node]
@@ -30,8 +31,8 @@ class Provider:
     device: Device = CPU
     #: What the named functions on its tapes mean.
     arrays: Arrays = NUMPY
-    #: It keeps copies of `Graph.frozen`, so plans are made again when a caller changes weights.
-    bakes_weights: bool = False
+    #: It keeps copies of `Graph._frozen`, so plans are made again when a caller changes weights.
+    _bakes_weights: bool = False
 
     def kernel(self, node: ir.Node, operator: Operator) -> Kernel | None:
         """Claims a node by returning its kernel, which may be `operator.kernel`."""

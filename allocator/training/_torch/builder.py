@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 
-from allocator.training._torch.errors import UnsupportedOperatorError
+from allocator.training._torch.errors import UntranslatedError
 from allocator.training._torch.sizes import Size, expression
 
 OPSET = 20
@@ -44,7 +44,7 @@ class Builder:
             inputs = inputs[:-1]
         key = kind, tuple(inputs), repr(attributes)
         if key not in self._known or kind in _NEVER_SHARED:
-            domain = DOMAIN if kind == "StopGradient" else ""
+            domain = DOMAIN if kind in ("Assert", "StopGradient") else ""
             node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=count)
             self.graph.append(node)
             self._known[key] = node.outputs
@@ -128,7 +128,7 @@ class Builder:
         if name in ("Mod", "PythonMod"):
             quotient = self.floor_divide(terms[0], terms[1], dtype)
             return self.op("Sub", terms[0], self.op("Mul", quotient, terms[1]))
-        raise UnsupportedOperatorError(f"the size {formula} cannot be computed from the inputs")
+        raise UntranslatedError(f"the size {formula} cannot be computed from the inputs")
 
     def floor_divide(self, left: ir.Value, right: ir.Value, dtype: torch.dtype) -> ir.Value:
         """For integers, whose Div rounds towards zero."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.nn import functional as F
 
-from allocator.training._torch.errors import UnsupportedOperatorError
+from allocator.training._torch.errors import UntranslatedError
 from allocator.training._torch.translations import Function
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
@@ -180,9 +180,7 @@ def _channel_dropout(x: Tensor, rate: float, training: bool) -> Tensor:
 def _assign_where(x: Tensor, indices: Sequence[Any], value: Tensor, add: bool = False) -> Tensor:
     mask = indices[0]
     if len(indices) > 1 or mask.dtype != torch.bool or value.ndim or add:
-        raise UnsupportedOperatorError(
-            "of assignments by index, only x[mask] = scalar is supported"
-        )
+        raise UntranslatedError("of assignments by index, only x[mask] = scalar is supported")
     return torch.where(mask.reshape(*mask.shape, *[1] * (x.ndim - mask.ndim)), value, x)
 
 
@@ -201,9 +199,11 @@ def _one_hot(labels: Tensor, count: int = -1) -> Tensor:
 
 @decomposes("binary_cross_entropy")
 def _binary_cross_entropy_of_probabilities(x: Tensor, target: Tensor, *args: Any) -> Tensor:
-    is_wrong = ~((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)).all()
-    # A graph has no assertions, but an index out of range fails the forward pass.
-    one = x.new_ones(1).index_select(0, is_wrong.long().view(1)).squeeze(0)
+    one = x.new_ones(())
+    for name, values in ("input", x), ("target", target):
+        fault = f"the {name} of binary_cross_entropy is out of range; expected 0 to 1"
+        holds = ((values >= 0) & (values <= 1)).all()
+        one = torch.ops.aten._functional_assert_async.msg(holds, fault, one)
     loss: Tensor = decomposition_table[torch.ops.aten.binary_cross_entropy.default](
         x, target, *args
     )

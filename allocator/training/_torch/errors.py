@@ -2,11 +2,15 @@
 
 from collections.abc import Callable
 
+from allocator.training._errors import UnsupportedOperatorError
+
 _LONGEST_REASON = 300
 
 
 class ExportError(RuntimeError):
     """A module cannot be exported. `reason` is one short line, whatever the cause's own text."""
+
+    __module__ = "allocator.training"
 
     def __init__(self, reason: str) -> None:
         line = reason.strip().partition("\n")[0]
@@ -14,7 +18,7 @@ class ExportError(RuntimeError):
         super().__init__(self.reason)
 
 
-class UnsupportedOperatorError(ExportError):
+class UntranslatedError(ExportError, UnsupportedOperatorError):
     """The module uses a PyTorch operator, or a form of one, that has no translation."""
 
 

@@ -11,21 +11,11 @@ from torch import Tensor, nn
 
 from allocator.training._torch import calls, dropout, refusals
 from allocator.training._torch.assembly import Assembly
-from allocator.training._torch.builder import DOMAIN
-from allocator.training._torch.errors import ExportError, UnsupportedOperatorError
+from allocator.training._torch.errors import ExportError
 from allocator.training._torch.quiet import quiet
 from allocator.training._torch.sizes import Guards, Layout, Shapes, Symbols, layouts
 from allocator.training._torch.state import Snapshot
 from allocator.training._torch.tracer import Tracer
-
-__all__ = [
-    "ExportError",
-    "Exported",
-    "UnsupportedOperatorError",
-    "export",
-    "one_at_a_time",
-    "without_stop_gradients",
-]
 
 one_at_a_time = threading.RLock()  # an export changes settings of the whole process
 
@@ -97,16 +87,6 @@ def export(
             raise
         except Exception as error:
             raise ExportError(f"{type(error).__name__}: {error}") from error
-
-
-def without_stop_gradients(model: ir.Model) -> ir.Model:
-    """A copy for other runtimes, with Identity for each StopGradient. It shares the weights."""
-    copy = model.clone()
-    for node in copy.graph:
-        if (node.domain, node.op_type) == (DOMAIN, "StopGradient"):
-            node.domain, node.op_type = "", "Identity"
-    copy.opset_imports.pop(DOMAIN, None)
-    return copy
 
 
 def _refuse_cumulative_averages(module: nn.Module) -> None:

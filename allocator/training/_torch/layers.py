@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from allocator.training._torch.builder import Builder
-from allocator.training._torch.errors import UnsupportedOperatorError
+from allocator.training._torch.errors import UntranslatedError
 from allocator.training._torch.movement import from_start
 from allocator.training._torch.translations import Operand, translates, typed
 
@@ -48,7 +48,7 @@ def _convolution(
 ) -> ir.Value:
     stride, padding, dilation, transposed, _, groups = options
     if transposed:
-        raise UnsupportedOperatorError("transposed convolution is not supported")
+        raise UntranslatedError("transposed convolution is not supported")
     axes = out.ndim - 2
     return g.op(
         "Conv",
@@ -111,7 +111,7 @@ def _average_pool(
     divisor: int | None = None,
 ) -> ir.Value:
     if divisor is not None:
-        raise UnsupportedOperatorError("average pooling with divisor_override is not supported")
+        raise UntranslatedError("average pooling with divisor_override is not supported")
     options = {"count_include_pad": int(count_include_pad), "ceil_mode": int(ceil_mode)}
     return _pool(g, "AveragePool", x, kernel, stride, padding, **options)
 
@@ -185,9 +185,7 @@ def _embedding(
     sparse: bool = False,
 ) -> ir.Value:
     if scale_grad_by_freq or sparse:
-        raise UnsupportedOperatorError(
-            "embeddings with sparse or scale_grad_by_freq are not supported"
-        )
+        raise UntranslatedError("embeddings with sparse or scale_grad_by_freq are not supported")
     rows = g.op("Gather", table.value, from_start(g, ids, table, 0), axis=0)
     if padding < 0:
         return rows

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from allocator.training._torch.builder import Builder
-from allocator.training._torch.errors import UnsupportedOperatorError
+from allocator.training._torch.errors import UntranslatedError
 from allocator.training._torch.sizes import Size, expression
 from allocator.training._torch.translations import TRANSLATIONS, Operand, translates, typed
 
@@ -145,7 +145,7 @@ def _index_select(g: Builder, out: Tensor, x: Operand, dim: int, index: Operand)
 def _index(g: Builder, out: Tensor, x: Operand, indices: Sequence[Operand | None]) -> ir.Value:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.like.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        raise UnsupportedOperatorError(
+        raise UntranslatedError(
             "selecting with a boolean mask gives a size that depends on the data; multiply by the "
             "mask, or use ignore_index"
         )
@@ -184,7 +184,7 @@ def write_back(
         dim, start = (*arguments, 0, 0)[:2]
         middle, length = view.value, view.like.shape[dim]
     else:
-        raise UnsupportedOperatorError(f"forward writes in place to a view made by {operator}")
+        raise UntranslatedError(f"forward writes in place to a view made by {operator}")
     start = 0 if start is None else start
     if start < 0:
         start = torch.sym_max(start + base.like.shape[dim], 0)  # type: ignore[no-untyped-call]

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from allocator.training._torch import layers, movement, refusals  # noqa: F401 (layers registers)
 from allocator.training._torch.builder import Builder
 from allocator.training._torch.decompositions import DECOMPOSITIONS
-from allocator.training._torch.errors import ExportError, UnsupportedOperatorError
+from allocator.training._torch.errors import ExportError, UntranslatedError
 from allocator.training._torch.inference import Inference
 from allocator.training._torch.methods import MethodWatcher
 from allocator.training._torch.sizes import Size, Symbols
@@ -121,7 +121,7 @@ class Tracer(TorchDispatchMode):
         if func is torch.ops.aten.detach_.default and not self.find(args[0]).differentiable:
             return args[0]
         if torch.Tag.inplace_view in func.tags or any(a.is_out for a in schema.arguments):
-            raise UnsupportedOperatorError(f"{func} is not supported; use its out-of-place form")
+            raise UntranslatedError(f"{func} is not supported; use its out-of-place form")
         if schema.is_mutable and func.overloadpacket.__name__.endswith("_"):
             return self._in_place(func, args, kwargs)
         if name := _entry(func, TRANSLATIONS):
@@ -135,7 +135,7 @@ class Tracer(TorchDispatchMode):
         if func.overloadpacket.__name__ in ("item", "is_nonzero", "_local_scalar_dense", "equal"):
             raise refusals.reads_values()
         if func._schema.is_mutable:
-            raise UnsupportedOperatorError(f"{func} is not supported")
+            raise UntranslatedError(f"{func} is not supported")
         if func.namespace != "prim":
             args, kwargs = tree_map_only(Tensor, lambda x: self.find(x).like, (args, kwargs))
         return func(*args, **kwargs)
@@ -149,10 +149,10 @@ class Tracer(TorchDispatchMode):
             if result is NotImplemented and func in decomposition_table:
                 try:
                     result = decomposition_table[func](*args, **kwargs)
-                except UnsupportedOperatorError as error:  # name what the user called
-                    raise UnsupportedOperatorError(f"{func} is not supported") from error
+                except UntranslatedError as error:  # name what the user called
+                    raise UntranslatedError(f"{func} is not supported") from error
         if result is NotImplemented:
-            raise UnsupportedOperatorError(f"{func} is not supported")
+            raise UntranslatedError(f"{func} is not supported")
         return result
 
     def _translate(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -199,7 +199,7 @@ class Tracer(TorchDispatchMode):
             torch.ops.aten, name.replace("__i", "__") if "__i" in name else name[:-1], None
         )
         if pure is None:
-            raise UnsupportedOperatorError(f"{func} is not supported")
+            raise UntranslatedError(f"{func} is not supported")
         with self:
             result = pure(*args, **kwargs).to(args[0].dtype)
         if result is not args[0]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from allocator.training._torch.builder import Builder
-from allocator.training._torch.errors import UnsupportedOperatorError
+from allocator.training._torch.errors import UntranslatedError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -114,6 +114,11 @@ TRANSLATIONS |= {
 }
 
 
+@translates("_functional_assert_async")
+def _assert(g: Builder, out: Tensor, holds: Operand, fault: str, token: Operand) -> ir.Value:
+    return g.op("Assert", token.value, typed(g, holds, torch.bool), fault=fault)
+
+
 @translates("ne")
 def _not_equal(g: Builder, out: Tensor, left: Operand, right: Any) -> ir.Value:
     return g.op("Not", _comparison("Equal")(g, out, left, right))
@@ -129,7 +134,7 @@ def _divide(
     g: Builder, out: Tensor, left: Any, right: Any, rounding_mode: str | None = None
 ) -> ir.Value:
     if rounding_mode and out.is_floating_point():
-        raise UnsupportedOperatorError("division with rounding is supported for integers only")
+        raise UntranslatedError("division with rounding is supported for integers only")
     values = typed(g, left, out.dtype), typed(g, right, out.dtype)
     return g.floor_divide(*values, out.dtype) if rounding_mode == "floor" else g.op("Div", *values)
 

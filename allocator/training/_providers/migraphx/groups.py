@@ -19,7 +19,7 @@ def groups_among(graph: Graph, offered: Sequence[ir.Node]) -> list[list[ir.Node]
 
     A built-in loss is left whole: the pieces that could be claimed are not worth a journey.
     """
-    forward, varying = ancestors(graph._outputs("output", "weight").values()), graph.varying()
+    forward, varying = ancestors(graph._outputs("output", "weight").values()), graph._varying()
     chosen = [
         node
         for node in offered

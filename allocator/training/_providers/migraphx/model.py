@@ -142,7 +142,7 @@ class Model:
 
     def _view(self, x: Tensor) -> str:
         """Inputs are row-major and aligned, so another view is cut out of its whole storage."""
-        if x.is_contiguous and not x.offset:
+        if x.is_contiguous and not x._offset:
             return self._input(x)
         backwards = [step < 0 for step in x.strides]
         forwards = x[tuple(slice(None, None, -1 if flip else 1) for flip in backwards)]
@@ -159,8 +159,8 @@ class Model:
 
     def _cut_out(self, x: Tensor) -> str:
         """Its strides are positive and falling. Each axis in turn folds the last into rows."""
-        width, start = x.storage.nbytes // x.dtype.itemsize, x.offset
-        name = self._input(Tensor(x.storage, x.dtype, (width,), (1,)))
+        width, start = x._storage.nbytes // x.dtype.itemsize, x._offset
+        name = self._input(Tensor(x._storage, x.dtype, (width,), (1,)))
         for axis, (length, step) in enumerate(zip(x.shape, x.strides, strict=True)):
             inner = zip(x.shape[axis:], x.strides[axis:], strict=True)
             if start + sum((n - 1) * each for n, each in inner) >= width:

@@ -25,7 +25,7 @@ from allocator.training._tensor import CPU, Tensor
 class MigraphxProvider(Provider):
     """The target `ref` is MIGraphX's slow reference implementation, which runs on host memory."""
 
-    bakes_weights = True
+    _bakes_weights = True
 
     def __init__(self, index: int = 0, *, target: Literal["gpu", "ref"] = "gpu") -> None:
         if target not in ("gpu", "ref"):
@@ -40,7 +40,7 @@ class MigraphxProvider(Provider):
 
     def subgraphs(self, graph: Graph, nodes: Sequence[ir.Node]) -> Iterable[Subgraph]:
         for group in groups_among(graph, nodes):
-            yield Subgraph(group, functools.partial(self._record, group, graph.frozen))
+            yield Subgraph(group, functools.partial(self._record, group, graph._frozen))
 
     def describe(self) -> str:
         return f"{self.name} ({self._target.library.path})"
@@ -62,7 +62,7 @@ class MigraphxProvider(Provider):
         for name, allowed, noun in model.checks:
             extremes = tape.empty((2,), np.int64)
             model.output(name, extremes)
-            tape.requirements.append(Requirement(extremes, allowed, noun))
+            tape._requirements.append(Requirement(extremes, allowed, noun))
         title = f"the {len(nodes)} node(s) from {nodes[0].name!r} to {nodes[-1].name!r}"
         reads, writes = list(model.inputs.values()), list(model.outputs.values())
         tape.launch(Program(self._target, model.finish(), title).bind, reads, writes)

@@ -28,6 +28,8 @@ _MOST_REASONS = 8
 class FallbackWarning(RuntimeWarning):
     """A PlannedModule runs in PyTorch. It is given once for each reason."""
 
+    __module__ = "allocator.training"
+
 
 class Obstacle(ExportError):
     """Why a call cannot be planned. If it has a `__cause__`, that may be the caller's own error."""

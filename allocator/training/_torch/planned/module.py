@@ -146,6 +146,7 @@ def _refuse_late_parametrization(planned: PlannedModule) -> None:
 
 
 def _blank(original: type[nn.Module]) -> PlannedModule:
+    """Saved modules name this function, so it stays here."""
     if (subclass := _subclasses.get(original)) is None:
         # Libraries go by a model's name, and by the file that its class is from.
         body = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from allocator._errors import DeviceError
-from allocator.training import _errors
+from allocator.training._errors import UnsupportedOperatorError
 from allocator.training._torch import errors, refusals
 from allocator.training._torch.planned.fallback import Cause, Obstacle
 
@@ -65,7 +65,7 @@ def _fault_of(tensor: Tensor | None) -> tuple[Cause | None, str] | None:
 
 
 def cause_of(error: Exception, otherwise: Cause) -> Cause:
-    if isinstance(error, errors.UnsupportedOperatorError | _errors.UnsupportedOperatorError):
+    if isinstance(error, UnsupportedOperatorError):
         return "operator"
     if isinstance(error, DeviceError):
         return "device"

@@ -39,7 +39,10 @@ _BURST, _STEPS_PER_EXPORT = 24, 16
 
 @dataclass(frozen=True)
 class Arguments:
-    """Those of PlannedModule. A copy of the module gets the same ones."""
+    """Those of PlannedModule. A copy of the module gets the same ones.
+
+    Saved modules name this class and its fields, so it stays here, and a new field has a default.
+    """
 
     providers: tuple[str | Provider, ...] | None
     allowed: frozenset[str]
