@@ -1,0 +1,72 @@
+"""What C, C++ and Cython programs are built against, as the compiler and the linker see it."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from support import ROOT, run
+
+import allocator
+
+HEADER = Path(allocator.get_include(), "allocator", "allocator.h")
+UNPROMISED = "ALLOCATOR_ALLOCATOR_H", "ALLOCATOR_API"
+DEFINITION = re.compile(r"(?s)typedef (struct|enum) (\w+) \{(.*?)\} \2;")
+
+
+def facts():
+    source = " ".join(re.sub(r"(?s)/\*.*?\*/", "", HEADER.read_text()).split())
+    with tempfile.TemporaryDirectory() as folder:
+        program, prototypes = Path(folder, "program"), Path(folder, "prototypes")
+        text = f'#include "{HEADER}"\n#include <stdio.h>\nint main(void) {{{printing(source)}}}'
+        run("g++", "-xc", "-std=c99", "-aux-info", prototypes, "-", "-o", program, input=text)
+        yield from run(program).stdout.splitlines()
+        for found in re.findall(r"extern (.*\ballocator_\w+) (\(.*\));", prototypes.read_text()):
+            yield "".join(found)
+    yield from re.findall(r"typedef [^{;]*(?=;)", source)
+    yield from macros()
+    yield from exported("liballocator.so", r"allocator_(?!private_)\w+")
+    yield from exported("liballocator_simulator.so", "allocator_simulator_(?:fill|expect)")
+    declarations = re.sub("#.*", "", (ROOT / "allocator" / "capi.pxd").read_text())
+    for name in re.findall(r"\b(?:allocator_\w+|ALLOCATOR_\w+|check)\b", declarations):
+        yield f"capi.pxd has {name}"
+
+
+def printing(source):
+    """Statements that print each enumerator's value, and each field's place."""
+    statements = []
+    for kind, name, body in DEFINITION.findall(source):
+        if kind == "enum":
+            for each in re.findall(r"ALLOCATOR_\w+", body):
+                statements.append(f'printf("{name}: {each} = %d\\n", {each});')
+            continue
+        # The others begin with their size, and so may grow.
+        if "struct_size" not in body:
+            statements.append(f'printf("{name}: %zu bytes\\n", sizeof({name}));')
+        for declaration, field in fields_in(body):
+            place = f"offsetof({name}, {field}), sizeof((({name}*)0)->{field})"
+            statements.append(f'printf("{name} at %3zu, %zu bytes: {declaration}\\n", {place});')
+    return "".join(statements)
+
+
+def fields_in(body):
+    for declaration in map(str.strip, body.split(";")[:-1]):
+        if function := re.search(r"\(\*(\w+)\)", declaration):
+            yield declaration, function[1]
+        else:
+            kind, names = re.fullmatch(r"([^,]*) (\w+(?:, \w+)*)", declaration).groups()
+            yield from ((f"{kind} {name}", name) for name in names.split(", "))
+
+
+def macros():
+    defined = run("g++", "-xc", "-dM", "-E", HEADER).stdout
+    for name, text in re.findall(r"#define (ALLOCATOR_\S+) (.*)", defined):
+        if name.endswith("_INIT"):
+            values = enumerate(text.strip("{}").split(", "))
+            yield from (f"#define {name}, field {at}: {value}" for at, value in values)
+        elif name not in UNPROMISED:
+            yield f"#define {name}" + ("" if name == "ALLOCATOR_VERSION" else f" {text}")
+
+
+def exported(library, pattern):
+    symbols = run("nm", "-Dj", "--defined-only", Path(allocator.get_library_dir(), library)).stdout
+    return [f"{library} exports {name}" for name in re.findall(f"(?m)^{pattern}$", symbols)]
