@@ -93,6 +93,8 @@ def _report(
     describe: Callable[["allocator.Stats"], str], arena: "allocator.Arena", process: int
 ) -> None:
     if os.getpid() == process:
+        with contextlib.suppress(allocator.MisuseError):  # printed already; this has them counted
+            arena.check()
         print(describe(arena.stats()), file=sys.__stderr__)
 
 
@@ -106,6 +108,7 @@ def _as_text(stats: "allocator.Stats") -> str:
         f"peak live {format_size(stats.peak_live_bytes)}, "
         f"peak reserved {format_size(stats.peak_reserved_bytes)}, "
         f"{stats.allocations:,} allocations, {stats.failures:,} failures"
+        + (f", {stats.faults:,} faults" if stats.faults else "")
     ]
     for name, hook in hooks.status().items():
         usage = stats.frameworks[name.partition(".")[0]]

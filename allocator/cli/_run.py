@@ -12,6 +12,11 @@ from allocator.cli import _program
 
 def configure(parser: argparse.ArgumentParser) -> None:
     _program.add_arena_options(parser)
+    parser.add_argument(
+        "--debug",
+        action="store_true",
+        help="report overruns and writes after free, as they are found",
+    )
     parser.add_argument("--stats", action="store_true", help="report on standard error at exit")
     parser.add_argument("--json", action="store_true", help="the same, as one line of JSON")
     parser.add_argument(
@@ -22,6 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> NoReturn:
     command = _program.command(arguments.program)
     environment = _program.arena_environment(arguments)
+    if arguments.debug:
+        environment["ALLOCATOR_DEBUG"] = "1"
     if arguments.stats or arguments.json:
         environment |= _startup.ask_for_report("json" if arguments.json else "text")
     if arguments.trace is not None:

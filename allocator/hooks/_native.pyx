@@ -2,6 +2,7 @@
 
 import os
 
+cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_SetPointer
 from libc.stdint cimport uint32_t, uintptr_t
 
@@ -29,9 +30,22 @@ def route(frameworks):
     core.allocator_private_name_numpy_handler("numpy" in frameworks)
 
 
-def route_thread(arena, frameworks):
-    cdef uintptr_t handle = 0 if arena is None else arena.handle
-    core.allocator_private_route_thread(<capi.allocator_arena*>handle, to_bits(frameworks))
+@cython.final
+cdef class Thread:
+    """The thread that made it."""
+
+    cdef void* thread
+
+    def __cinit__(self):
+        check(core.allocator_private_hold_thread(&self.thread))
+
+    def __dealloc__(self):
+        core.allocator_private_release_thread(self.thread)
+
+    def route(self, arena, frameworks):
+        cdef uintptr_t handle = 0 if arena is None else arena.handle
+        check(core.allocator_private_route_thread(
+            self.thread, <capi.allocator_arena*>handle, to_bits(frameworks)))
 
 
 def is_routed(framework):

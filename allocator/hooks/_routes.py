@@ -24,15 +24,32 @@ class Hook(NamedTuple):
     reason: str | None = None
 
 
-class _Scopes(threading.local):
+class _Scopes:
+    """One thread's. Generators and coroutines may leave theirs in any order, and on any thread."""
+
     def __init__(self) -> None:
-        self.open: dict[object, tuple[allocator.Arena, frozenset[str]]] = {}
+        self._thread = _native.Thread()
+        self._lock = threading.RLock()
+        self._open: dict[object, tuple[allocator.Arena, frozenset[str]]] = {}
 
-    def route_to_innermost(self) -> None:
-        _native.route_thread(*next(reversed(self.open.values()), (None, frozenset())))
+    @contextlib.contextmanager
+    def inside(self, arena: "allocator.Arena", names: frozenset[str]) -> Iterator[None]:
+        scope = object()
+        try:
+            with self._lock:
+                self._open[scope] = arena, names
+                self._route_to_innermost()
+            yield
+        finally:
+            with self._lock:
+                self._open.pop(scope, None)
+                self._route_to_innermost()
+
+    def _route_to_innermost(self) -> None:
+        self._thread.route(*next(reversed(self._open.values()), (None, frozenset())))
 
 
-_scopes = _Scopes()
+_this_thread = threading.local()
 _installed: set[str] = set()
 #: What `install` found, for `uninstall` to put back.
 _original_settings: _Settings = {}
@@ -108,15 +125,10 @@ def using(
     for name in names & _frameworks.ON_GPU.keys():
         raise ValueError(f"{name} always draws on the default arenas; use install()")
     _frameworks.attach_when_imported(names)
-    # Not a stack, because generators and coroutines may leave their scopes in any order.
-    scope, open_scopes = object(), _scopes.open
-    open_scopes[scope] = arena, names
-    try:
-        _scopes.route_to_innermost()
+    if not hasattr(_this_thread, "scopes"):
+        _this_thread.scopes = _Scopes()
+    with _this_thread.scopes.inside(arena, names):
         yield arena
-    finally:
-        del open_scopes[scope]
-        _scopes.route_to_innermost()
 
 
 def status() -> dict[str, Hook]:

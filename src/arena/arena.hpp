@@ -135,7 +135,7 @@ class Arena {
   void close() noexcept;
   void before_fork() noexcept;
   void after_fork(bool in_child) noexcept;
-  void report_at_exit() noexcept;
+  void report_at_exit(bool leaks) noexcept;
 
   /// First, so that it is called when all else has ended.
   struct AtEnd {

@@ -243,14 +243,14 @@ void Arena::after_fork(bool in_child) noexcept {
   lock_.unlock();
 }
 
-void Arena::report_at_exit() noexcept {
+void Arena::report_at_exit(bool leaks) noexcept {
   if (!debug_) return;
   const std::lock_guard<Lock> guard(lock_);
   if (debugger_ != nullptr) debugger_->inspect_all();
-  if (ledger_.live_blocks() == 0) return;
+  if (!leaks || ledger_.live_blocks() == 0) return;
   faults_.report([&] {
-    const std::string leaks = describe_leaks();
-    return leaks.substr(0, leaks.size() - 1);
+    const std::string lines = describe_leaks();
+    return lines.substr(0, lines.size() - 1);
   });
 }
 

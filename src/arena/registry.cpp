@@ -2,15 +2,24 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <string_view>
 #include <utility>
 
 #include "arena/arena.hpp"
+#include "base/error.hpp"
 
 namespace allocator::core {
 namespace {
 
 // Made as the library loads: a fork in the middle of a lazy start would leave the child waiting.
 [[maybe_unused]] const Registry& made_early = Registry::instance();
+
+bool is_debug_in_environment() {
+  const char* text = std::getenv("ALLOCATOR_DEBUG");
+  const std::string_view value = text != nullptr ? text : "";
+  if (!value.empty() && value != "0" && value != "1") reject("ALLOCATOR_DEBUG must be 0 or 1");
+  return value == "1";
+}
 
 }  // namespace
 
@@ -38,6 +47,7 @@ Arena* Registry::own_arena(Device device, bool staging) {
   if (arena == nullptr) {
     allocator_arena_options options = ALLOCATOR_ARENA_OPTIONS_INIT;
     if (staging) options.limit = 4 * MiB;
+    if (device == ALLOCATOR_CPU) options.debug = is_debug_in_environment();
     arenas_.reserve(arenas_.size() + 1);
     arena = new Arena(device, options, open_backend(device), {});
     arenas_.push_back(arena);
@@ -120,7 +130,11 @@ void Registry::at_exit() noexcept {
   registry.tender_.stop();
   const std::lock_guard<std::mutex> guard(registry.mutex_);
   if (registry.is_forked_) return;
-  for (Arena* arena : registry.arenas_) arena->report_at_exit();
+  // Frameworks keep blocks of the default arena to the very end.
+  const auto host = registry.defaults_.find({ALLOCATOR_CPU, false});
+  for (Arena* arena : registry.arenas_) {
+    arena->report_at_exit(/*leaks=*/host == registry.defaults_.end() || arena != host->second);
+  }
 }
 
 }  // namespace allocator::core

@@ -15,8 +15,14 @@ ALLOCATOR_API const char* allocator_private_client_name(uint32_t client);
 /* Sends `clients` to the default arena, and the rest to the allocators that they had before. */
 ALLOCATOR_API allocator_status allocator_private_route(uint32_t clients);
 
-/* Sends `clients` to `arena` in this thread, whatever the route above. Null ends that. */
-ALLOCATOR_API void allocator_private_route_thread(allocator_arena* arena, uint32_t clients);
+/* A handle for this thread, which may outlive it. */
+ALLOCATOR_API allocator_status allocator_private_hold_thread(void** thread);
+ALLOCATOR_API void allocator_private_release_thread(void* thread);
+
+/* Sends `clients` to `arena` in `thread`, whatever the route above. Null ends that. Only the thread
+ * itself can begin it. One call at a time. */
+ALLOCATOR_API allocator_status allocator_private_route_thread(void* thread, allocator_arena* arena,
+                                                              uint32_t clients);
 
 /* Whether `client` has an arena in this thread. */
 ALLOCATOR_API int allocator_private_is_routed(uint32_t client);

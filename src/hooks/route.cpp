@@ -1,13 +1,35 @@
 #include "hooks/route.hpp"
 
+#include <memory>
 #include <stdexcept>
-#include <utility>
+#include <vector>
 
 #include "abi/barrier.hpp"
 #include "arena/registry.hpp"
 #include "hooks/hooks.h"
 
 namespace allocator::core {
+namespace {
+
+void point(Routes& routes, Arena* arena, uint32_t clients) noexcept {
+  for (size_t i = 0; i < routes.size(); ++i) routes[i] = (clients >> i) & 1 ? arena : nullptr;
+}
+
+/// One thread's routes. Another thread may change them, by closing a generator that holds a scope.
+/// The owner may be allocating at that moment, so only it lets go of the arenas that they led to.
+struct ThreadScope {
+  Routes routes{};
+  std::vector<std::shared_ptr<Arena>> held;
+};
+
+using SharedScope = std::shared_ptr<ThreadScope>;
+
+thread_local struct OwnScope {
+  SharedScope scope;
+  ~OwnScope() { thread_routes = nullptr; }
+} own;
+
+}  // namespace
 
 void* allocate_or_throw(Arena& arena, size_t size, Client client, const char* preamble) {
   uintptr_t address = 0;
@@ -27,18 +49,30 @@ const char* allocator_private_client_name(uint32_t client) {
 }
 
 allocator_status allocator_private_route(uint32_t clients) {
+  return guarded(
+      [&] { point(process_routes, Registry::instance().default_arena(ALLOCATOR_CPU), clients); });
+}
+
+allocator_status allocator_private_hold_thread(void** thread) {
   return guarded([&] {
-    Arena* arena = Registry::instance().default_arena(ALLOCATOR_CPU);
-    for (size_t i = 0; i < kClientNames.size(); ++i) {
-      process_routes[i] = (clients >> i) & 1 ? arena : nullptr;
-    }
+    if (own.scope == nullptr) own.scope = std::make_shared<ThreadScope>();
+    *thread = new SharedScope(own.scope);
   });
 }
 
-void allocator_private_route_thread(allocator_arena* arena, uint32_t clients) {
-  allocator_arena_retain(arena);
-  const ThreadRoute route{unwrap(arena), arena != nullptr ? clients : 0};
-  allocator_arena_release(wrap(std::exchange(thread_route, route).arena));
+void allocator_private_release_thread(void* thread) { delete static_cast<SharedScope*>(thread); }
+
+allocator_status allocator_private_route_thread(void* thread, allocator_arena* arena,
+                                                uint32_t clients) {
+  return guarded([&] {
+    ThreadScope& scope = **static_cast<SharedScope*>(thread);
+    allocator_arena_retain(arena);
+    scope.held.push_back({unwrap(arena), [](Arena* held) { allocator_arena_release(wrap(held)); }});
+    point(scope.routes, unwrap(arena), clients);
+    if (&scope != own.scope.get()) return;
+    thread_routes = arena != nullptr ? &scope.routes : nullptr;
+    scope.held.erase(scope.held.begin(), scope.held.end() - 1);
+  });
 }
 
 int allocator_private_is_routed(uint32_t client) {

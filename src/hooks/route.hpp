@@ -2,6 +2,7 @@
 // it: without an arena it passes requests on to the allocator that it replaced.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 
@@ -13,17 +14,18 @@ namespace allocator::core {
 /// In every framework's form of our error, where allocator.is_out_of_memory() looks for it.
 constexpr const char* kRefusalPrefix = "allocator: out of memory: ";
 
-struct ThreadRoute {
-  Arena* arena;
-  uint32_t clients;
-};
+/// An arena or null, for each client.
+using Routes = std::array<std::atomic<Arena*>, kClientNames.size()>;
 
-inline ALLOCATOR_FAST_TLS ThreadRoute thread_route{};
-inline std::atomic<Arena*> process_routes[kClientNames.size()];
+inline Routes process_routes{};
+/// Null unless this thread is in a scope.
+inline ALLOCATOR_FAST_TLS const Routes* thread_routes = nullptr;
 
 inline Arena* arena_for(Client client) noexcept {
   const auto index = static_cast<uint32_t>(client);
-  if (ALLOCATOR_UNLIKELY((thread_route.clients >> index) & 1)) return thread_route.arena;
+  if (ALLOCATOR_UNLIKELY(thread_routes != nullptr)) {
+    if (Arena* arena = (*thread_routes)[index].load(std::memory_order_acquire)) return arena;
+  }
   return process_routes[index].load(std::memory_order_acquire);
 }
 

@@ -127,6 +127,28 @@ def test_options_reach_the_arena():
 
 
 @pytest.mark.parametrize(
+    ("misuse", "fault"),
+    [
+        ("ctypes.pythonapi.Py_IncRef(ctypes.py_object(array))", None),
+        ("ctypes.memset(address, 1, 101)", "overrun"),
+        ("del array; ctypes.memset(address, 1, 1)", "after free"),
+    ],
+    ids=["kept to the end", "overrun", "write after free"],
+)
+def test_debug_finds_misuse_of_an_array(misuse, fault):
+    code = "import ctypes, numpy; array = numpy.ones(100, 'u1'); address = array.ctypes.data; "
+    code += misuse
+    *faults, report = cli("run", "--debug", "--json", "-c", code).stderr.splitlines()
+    assert json.loads(report)["stats"]["faults"] == len(faults) == (fault is not None)
+    assert all(fault in line and "numpy" in line for line in faults)
+
+
+def test_a_mistyped_debug_variable_is_refused():
+    result = cli("run", "-c", "print(1)", env={"ALLOCATOR_DEBUG": "yes"}, status=2)
+    assert result.stderr == "allocator run: ALLOCATOR_DEBUG must be 0 or 1\n"
+
+
+@pytest.mark.parametrize(
     ("words", "cause"),
     [
         ("", "name the program"),

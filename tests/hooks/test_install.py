@@ -154,3 +154,56 @@ def test_scopes_nest_and_hold_for_their_own_thread(installed):
     assert (inner.stats().live_bytes, outer.stats().live_bytes) == (100, 200)
     arrays.clear()
     assert inner.stats().live_bytes == outer.stats().live_bytes == 0
+
+
+def scope_in_a_generator(arena):
+    with allocator.using(arena):
+        yield
+
+
+def in_another_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def test_a_scope_that_another_thread_closes_ends_in_its_own():
+    outer, inner = Arena(), Arena()
+    first, second = scope_in_a_generator(outer), scope_in_a_generator(inner)
+    next(first), next(second)
+    np.empty(100, "u1")
+    in_another_thread(second.close)
+    np.empty(200, "u1")
+    in_another_thread(first.close)
+    np.empty(400, "u1")
+    assert (drawn_by("numpy", inner), drawn_by("numpy", outer)) == (100, 200)
+
+
+def test_a_scope_may_outlive_its_thread(arena):
+    theirs = Arena()
+    generator = scope_in_a_generator(theirs)
+    in_another_thread(next, generator)
+    with allocator.using(arena):
+        generator.close()
+        np.empty(100, "u1")
+    assert (drawn_by("numpy", arena), drawn_by("numpy", theirs)) == (100, 0)
+
+
+@in_fresh_process
+def test_a_thread_allocates_safely_while_its_scopes_are_closed_under_it():
+    from concurrent.futures import ThreadPoolExecutor
+
+    import torch
+
+    import allocator
+
+    def scope():
+        with allocator.using(allocator.Arena(), "torch"):
+            yield
+
+    with ThreadPoolExecutor(1) as closer:
+        for _ in range(200):
+            next(generator := scope())
+            closed = closer.submit(generator.close)
+            while not closed.done():
+                assert torch.ones(1000).sum() == 1000
+            assert allocator.hooks.status()["torch"].state == "off"
