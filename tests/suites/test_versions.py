@@ -21,6 +21,9 @@ print("python", platform.python_version(), {name: hook.version for name, hook in
 def test_our_tests_pass(tmp_path, end, parts):
     python = installations.beside_frameworks(end) / "bin/python"
     options = "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'temp'}"
-    result = run(python, "-m", "pytest", *options, *(TESTS / part for part in parts), cwd=tmp_path)
+    # The frameworks were installed without bytecode, and many interpreters will import them.
+    caching = {"PYTHONDONTWRITEBYTECODE": ""}
+    paths = [TESTS / part for part in parts]
+    result = run(python, "-m", "pytest", *options, *paths, cwd=tmp_path, env=caching)
     print(run(python, "-c", VERSIONS, cwd=tmp_path).stdout, result.stdout.splitlines()[-1])
     assert "skipped" not in result.stdout
