@@ -4,11 +4,49 @@
 #include <tuple>
 
 #include "base/size.hpp"
+#include "planning/random.hpp"
 
 namespace allocator::core::planning {
 namespace {
 
 constexpr unsigned kLevelShift = 3;
+constexpr size_t kBands = 32;
+constexpr ptrdiff_t kLookAhead = 8;
+
+/// Larger items go first, then longer ones, then earlier ones.
+struct Turn {
+  Bytes size;
+  uint32_t log_duration;
+  Index item;
+  Run hull;
+
+  bool operator<(const Turn& other) const {
+    return std::tie(other.size, other.log_duration, item) <
+           std::tie(size, log_duration, other.item);
+  }
+};
+
+/// The items that are not fixed. All of one band go before all of the next; each is in order of
+/// birth.
+std::vector<std::vector<Turn>> bands_by_size(const Instance& instance, Budget& budget) {
+  const auto turn_of = [&](Index i) {
+    return Turn{instance[i].size, instance[i].log_duration, i, instance[i].hull};
+  };
+  std::vector<Turn> sample, borders;
+  for (Index i = 0; i < instance.count(); i += 1 + scramble(i) % 128) sample.push_back(turn_of(i));
+  std::sort(sample.begin(), sample.end());
+  for (size_t band = 1; band < kBands && sample.size() >= kBands; ++band)
+    borders.push_back(sample[band * sample.size() / kBands]);
+
+  std::vector<std::vector<Turn>> bands(borders.size() + 1);
+  for (Index i = 0; i < instance.count(); ++i) {
+    if (instance[i].is_fixed()) continue;
+    const Turn turn = turn_of(i);
+    bands[std::upper_bound(borders.begin(), borders.end(), turn) - borders.begin()].push_back(turn);
+    budget.spend(100);
+  }
+  return bands;
+}
 
 }  // namespace
 
@@ -92,44 +130,30 @@ Bytes Occupancy::lowest_fit(const Item& item, Bytes offset) {
   return offset;
 }
 
-void Occupancy::prefetch(Run sooner, Run later) const {
-  for (const Level& level : levels_) {
-    if (level.buckets.empty()) continue;
-    __builtin_prefetch(&level.buckets[later.first >> level.shift]);
-    for (const Instant end : {sooner.first, sooner.last - 1}) {
-      const std::vector<Place>& list = level.buckets[end >> level.shift];
-      for (size_t i = 0; i < std::min<size_t>(list.size(), 128); i += 64 / sizeof(Place))
-        __builtin_prefetch(&list[i]);
-    }
-  }
-}
-
+/// By size is at random in time, so a large instance would wait for memory at every step. But the
+/// order matters only between items that are live together. A band of sizes is sparse, and falls
+/// into groups that are not; taking those in order of time gives the same plan.
 Offsets greedy_by_size(const Instance& instance, Bytes ceiling, Budget& budget) {
   Offsets offsets(instance.count());
-  std::vector<std::tuple<Bytes, uint32_t, Index>> order;
-  for (Index i = 0; i < instance.count(); ++i) {
-    offsets[i] = instance[i].fixed;
-    if (!instance[i].is_fixed())
-      order.emplace_back(~instance[i].size, ~instance[i].log_duration, i);
-  }
-  std::sort(order.begin(), order.end());
-  budget.spend(100 * order.size());
-
+  for (Index i = 0; i < instance.count(); ++i) offsets[i] = instance[i].fixed;
   Occupancy occupancy(instance, budget);
-  for (size_t rank = 0; rank < order.size(); ++rank) {
-    // By size is at random in time, so a large instance would wait for memory at every step.
-    const auto coming = [&](size_t steps) {
-      return std::get<2>(order[std::min(rank + steps, order.size() - 1)]);
-    };
-    __builtin_prefetch(&instance[coming(8)].size);
-    __builtin_prefetch(&instance[coming(8)].hull);
-    __builtin_prefetch(instance.runs(instance[coming(4)]).from);
-    occupancy.prefetch(instance[coming(1)].hull, instance[coming(4)].hull);
-
-    const Index i = coming(0);
-    offsets[i] = occupancy.lowest_fit(instance[i], 0);
-    if (offsets[i] + instance[i].size >= ceiling) return {};
-    occupancy.add(instance[i], offsets[i]);
+  for (std::vector<Turn>& band : bands_by_size(instance, budget)) {
+    for (auto first = band.begin(), last = first; first != band.end(); first = last) {
+      Instant reach = first->hull.last;
+      for (; last != band.end() && last->hull.first < reach; ++last)
+        reach = std::max(reach, last->hull.last);
+      std::sort(first, last);
+      for (auto turn = first; turn != last; ++turn) {
+        if (band.end() - turn > kLookAhead) {
+          __builtin_prefetch(&instance[turn[kLookAhead].item].size);
+          __builtin_prefetch(&instance[turn[kLookAhead].item].hull);
+        }
+        const Item& item = instance[turn->item];
+        const Bytes offset = offsets[turn->item] = occupancy.lowest_fit(item, 0);
+        if (offset + item.size >= ceiling) return {};
+        occupancy.add(item, offset);
+      }
+    }
   }
   return offsets;
 }

@@ -19,9 +19,6 @@ class Occupancy {
   /// The lowest aligned offset, from `offset` on, at which `item` is in nobody's way.
   Bytes lowest_fit(const Item& item, Bytes offset);
 
-  /// Hints that `later` will be asked about, and `sooner` before it.
-  void prefetch(Run sooner, Run later) const;
-
  private:
   struct Place {
     Bytes offset, top;

@@ -47,18 +47,17 @@ def test_a_real_trace_is_planned_at_its_max_load():
     assert plan.size == plan.max_load
 
 
-def test_greedy_is_largest_first_at_the_lowest_free_offset():
-    lower, upper, _ = scattered(300, 1).values()
-    size, offsets = np.random.default_rng(0).permutation(300) + 1, {}
+@pytest.mark.parametrize("count", [300, 4000])  # the larger is taken in bands of sizes
+def test_greedy_is_largest_first_at_the_lowest_free_offset(count):
+    lower, upper, _ = scattered(count, 1).values()
+    size, offsets = np.random.default_rng(0).permutation(count) + 1, np.full(count, -1)
     for i in np.argsort(-size):
-        others = [j for j in offsets if lower[i] < upper[j] and lower[j] < upper[i]]
-        offsets[i] = min(
-            at
-            for at in [0, *(offsets[j] + size[j] for j in others)]
-            if all(at + size[i] <= offsets[j] or offsets[j] + size[j] <= at for j in others)
-        )
+        others = (offsets >= 0) & (lower[i] < upper) & (lower < upper[i])
+        begins, ends = offsets[others], offsets[others] + size[others]
+        places = np.append(ends, 0)[:, None]
+        offsets[i] = places[((places + size[i] <= begins) | (ends <= places)).all(1)].min()
     plan = solved(Lifetimes(lower, upper, size), method="greedy")
-    assert plan.offsets.tolist() == [offsets[i] for i in range(300)]
+    assert np.array_equal(plan.offsets, offsets)
 
 
 @pytest.mark.parametrize("count", [50, 2000, 30_000, 120_000])
