@@ -1,7 +1,8 @@
 """Gives buffers whose lifetimes are known their offsets in one slab, as small as can be."""
 
 from allocator._errors import InvalidPlanError
-from allocator.planning._csv import read_csv, read_plan, write_csv
+from allocator.planning._csv import read_csv, read_plan
+from allocator.planning._csv_writing import write_csv
 from allocator.planning._lifetimes import Lifetimes
 from allocator.planning._plan import Overflow, Plan
 from allocator.planning._solve import check, solve

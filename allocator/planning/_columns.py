@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from allocator.planning._native import MOST_BUFFERS
+
 Integers: TypeAlias = npt.NDArray[np.int64]
 
 
@@ -13,6 +15,24 @@ def to_integers(values: Any, name: str, missing: int | None = None) -> Integers:
     """A read-only copy. None stands for `missing`, where that is allowed."""
     if not hasattr(values, "__len__") or isinstance(values, (str, bytes, dict, set)):
         raise TypeError(f"{name} has a whole number for each buffer, not {values!r:.60}")
+    if getattr(values, "ndim", 1):
+        check_count(len(values), name)
+    return _converted(values, name, missing)
+
+
+def to_table(table: npt.NDArray[Any], name: str) -> Integers:
+    check_count(len(table), name)
+    return _converted(table.ravel(), name, None).reshape(table.shape)
+
+
+def check_count(count: int, name: str) -> None:
+    if count > MOST_BUFFERS:
+        raise ValueError(
+            f"{name} has {count:,} entries, but a problem has at most {MOST_BUFFERS:,}"
+        )
+
+
+def _converted(values: Any, name: str, missing: int | None) -> Integers:
     try:
         array = np.array(values)
     except ValueError:  # ragged

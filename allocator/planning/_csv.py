@@ -1,29 +1,27 @@
-"""Problems, plans and traces as CSV: minimalloc's columns, and ours for aliases."""
+"""Reads problems, plans and traces from CSV: minimalloc's columns, and ours for aliases."""
 
 import array
-import csv
 import difflib
 import functools
-import io
 import sys
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
-from allocator._files import AnyPath, replacing
+from allocator._files import AnyPath
 from allocator.planning import _cells
-from allocator.planning._columns import Integers, to_integers
+from allocator.planning._columns import Integers
+from allocator.planning._commas import refuse_split_numbers
 from allocator.planning._lifetimes import RESERVED_NAMES, Lifetimes, Origin
-from allocator.planning._table import Table, fold, is_comment, meaning_of
+from allocator.planning._table import Table, fold, meaning_of
 
 T = TypeVar("T")
 
 #: What a blank cell means in each column of numbers; None where one is not allowed.
-_BLANKS = {"lower": None, "upper": None, "size": None, "alignment": 1, "alias_offset": 0}
+BLANKS = {"lower": None, "upper": None, "size": None, "alignment": 1, "alias_offset": 0}
 _TOTALS = "total", "totals", "grand_total", "sum"
 _NO_OFFSET = -(2**63)
 _CONSTRAINTS = "alignment", "offset", "fixed", "gaps", "alias", "alias_offset"
@@ -45,40 +43,10 @@ def read_plan(path: AnyPath) -> tuple[Lifetimes, Integers]:
     return reader.lifetimes(None), offsets
 
 
-def write_csv(path: AnyPath, lifetimes: Lifetimes, offsets: npt.ArrayLike | None = None) -> None:
-    """Writes a problem or, with `offsets`, a plan. The old file stays until the new is whole."""
-    for name in lifetimes.ids:
-        if not name or name != name.strip() or "\r" in name or is_comment(name):
-            raise ValueError(f"the id {name!r:.80} would not be read back from a CSV file")
-    columns: dict[str, Iterable[object]] = {"id": lifetimes.ids}
-    for name in _BLANKS:
-        if _BLANKS[name] is None or name in lifetimes._constraints:
-            columns[name] = getattr(lifetimes, name).tolist()
-    if "alias" in lifetimes._constraints:
-        columns["alias"] = ["" if row < 0 else lifetimes.ids[row] for row in lifetimes.alias]
-    if len(lifetimes.gaps):
-        columns["gaps"] = _format_gaps(lifetimes)
-    if offsets is not None:
-        columns["offset"] = to_integers(offsets, "offsets").tolist()
-        lifetimes._check_lengths(offsets=columns["offset"])
-        columns["fixed"] = (lifetimes.fixed >= 0).astype(int).tolist()
-    elif "fixed" in lifetimes._constraints:
-        columns["offset"] = ["" if offset < 0 else offset for offset in lifetimes.fixed.tolist()]
-    columns |= lifetimes.columns
-
-    with replacing(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", newline="")
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows(zip(*columns.values(), strict=True))
-        text.detach()
-
-
-def _format_gaps(lifetimes: Lifetimes) -> Iterable[str]:
-    words = defaultdict(list)
-    for row, lower, upper, kept_from, kept_to in lifetimes.gaps.tolist():
-        words[row].append(f"{lower}-{upper}" + f"@{kept_from}:{kept_to}" * (kept_from < kept_to))
-    return (" ".join(words.get(row, ())) for row in range(len(lifetimes)))
+def ends_with_total(ids: Sequence[str], columns: Iterable[Integers]) -> bool:
+    """Whether the last row is a spreadsheet's sum of the others."""
+    is_named_so = len(ids) > 2 and fold(ids[-1]) in _TOTALS
+    return is_named_so and all(column[-1] == sum(column[:-1].tolist()) for column in columns)
 
 
 class _Reader:
@@ -88,7 +56,7 @@ class _Reader:
         self._notation = _cells.Notation(self.table.delimiter == ",", has_three_decimals=False)
         names = self._name_columns()
         self.closed = "end" in map(fold, self.table.header)
-        self.numbers = {name: array.array("q") for name in names if name in (*_BLANKS, "offset")}
+        self.numbers = {name: array.array("q") for name in names if name in (*BLANKS, "offset")}
         self.texts: dict[str, list[str]] = {name: [] for name in names if name not in self.numbers}
         for lines, columns in self.table.chunks():
             self.lines.extend(lines)
@@ -100,10 +68,11 @@ class _Reader:
                     self.texts[name] += map(str.strip, cells)
                 else:  # a trace has the same few names on every row
                     self.texts[name] += map(sys.intern, map(str.strip, cells))
+        refuse_split_numbers(self.table, names, self.lines)
 
     def lifetimes(self, fixed: Integers | None) -> Lifetimes:
         numbers: dict[str, Any] = {
-            name: self.column(name) for name in _BLANKS if name in self.numbers
+            name: self.column(name) for name in BLANKS if name in self.numbers
         }
         if self.closed:
             self.refuse_where(
@@ -114,10 +83,8 @@ class _Reader:
         ids = self.texts.get("id")
         if ids is not None and "" in ids:
             raise self.table.fail(self.lines[ids.index("")], "id is missing")
-        if ids and fold(ids[-1]) in _TOTALS and len(ids) > 2:
-            columns = (self.numbers[name] for name in ("lower", "upper", "size"))
-            if all(2 * column[-1] == sum(column) for column in columns):
-                raise self.table.fail(self.lines[-1], "this is a total, not a buffer; delete it")
+        if ends_with_total(ids or (), map(self.column, ("lower", "upper", "size"))):
+            raise self.table.fail(self.lines[-1], "this is a total, not a buffer; delete it")
         extras = {
             name: cells
             for name, cells in self.texts.items()
@@ -185,7 +152,7 @@ class _Reader:
     def _read_numbers(
         self, name: str, cells: Sequence[str], lines: list[int]
     ) -> "array.array[int]":
-        blank = _BLANKS.get(name, _NO_OFFSET)
+        blank = BLANKS.get(name, _NO_OFFSET)
         try:
             plain = map(int, cells) if blank is None else (int(cell or blank) for cell in cells)
             return array.array("q", plain)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -11,8 +11,15 @@ import numpy as np
 import numpy.typing as npt
 
 from allocator.planning import _native
-from allocator.planning._columns import Integers, frozen, to_integer, to_integers
-from allocator.planning._table import meaning_of
+from allocator.planning._columns import (
+    Integers,
+    check_count,
+    frozen,
+    to_integer,
+    to_integers,
+    to_table,
+)
+from allocator.planning._table import is_for_later_releases, meaning_of
 
 _DEFAULTS = {"alignment": 1, "fixed": -1, "alias": -1, "alias_offset": 0}
 RESERVED_NAMES = ("id", "lower", "upper", "size", "offset", "gaps", *_DEFAULTS)
@@ -57,6 +64,8 @@ class Lifetimes:
         _origin: Origin | None = None,
     ) -> None:
         self._origin = _origin
+        if isinstance(ids, Sized):
+            check_count(len(ids), "ids")
         self._ids = None if ids is None else tuple(map(str, ids))
         self._columns = {name: tuple(map(str, cells)) for name, cells in (columns or {}).items()}
         self._constraints: dict[str, Integers] = {}
@@ -138,7 +147,7 @@ class Lifetimes:
 
     def _check_names(self) -> None:
         for name, cells in self._columns.items():
-            if meaning_of(name) in RESERVED_NAMES:
+            if meaning_of(name) in RESERVED_NAMES or is_for_later_releases(name):
                 raise ValueError(f"{name!r} cannot be the name of an extra column")
             self._check_lengths(**{name: cells})
         if self._ids is not None and len(set(self._ids)) < len(self):
@@ -184,7 +193,7 @@ class Lifetimes:
 
     def _read_gaps(self, given: Any) -> Integers:
         if isinstance(given, np.ndarray) and given.shape[1:] == (5,):  # as `gaps` gives them
-            return to_integers(given.ravel(), "gaps").reshape(-1, 5)
+            return to_table(given, "gaps")
         table = []
         for row, gaps in () if given is None else self._entries(given, "gaps"):
             for gap in () if gaps is None else gaps:

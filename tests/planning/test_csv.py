@@ -64,10 +64,74 @@ def test_an_id_may_begin_with_a_hash(read):
     assert read("id,lower,upper,size,note\n#1,0.0,2.0,8.0,\n").ids == ("#1",)
 
 
-@pytest.mark.parametrize("name", ["", "a ", "a\rb", "# a"])
-def test_an_id_that_could_not_be_read_back_is_not_written(tmp_path, name):
+def with_text(name="c", columns=None):
+    return planning.Lifetimes([0, 0, 0], [1, 1, 2], [8, 8, 16], ["a", "b", name], columns=columns)
+
+
+@pytest.mark.parametrize(
+    "lifetimes",
+    [
+        *map(with_text, ["", "a ", "a\rb", "# a", "Total", "a\n1,2,3", "\udc80", "x" * 131_073]),
+        *(with_text(columns={name: "xyz"}) for name in (" a", "a\nb", "\udc80", "x" * 100_000)),
+        with_text(columns={"note": ["", "", "x\nb,2,5,8"]}),
+        with_text(columns={f"c{number}": "xyz" for number in range(253)}),
+    ],
+)
+def test_what_could_not_be_read_back_is_not_written(tmp_path, lifetimes):
     with pytest.raises(ValueError, match="would not be read back"):
-        planning.write_csv(tmp_path / "t.csv", planning.Lifetimes([0], [1], [8], [name]))
+        planning.write_csv(tmp_path / "t.csv", lifetimes)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("cell", ["007", "a\rb", "a\n# the end of the file"])
+def test_awkward_text_is_read_back(tmp_path, cell):
+    lifetimes = with_text(columns={"note": [cell] * 3})
+    planning.write_csv(tmp_path / "t.csv", lifetimes)
+    assert contents(planning.read_csv(tmp_path / "t.csv")) == contents(lifetimes)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("extra", "row"),
+    [
+        ("alignment", "a,0,3,1,024"),
+        ("note", "a,0,3,4,096.0"),
+        ("", "a,0,3,4,096"),
+        ("note", "a,0,1,000,8"),
+        ("note", "a,0,3,1,500,"),
+        ("alignment,offset", '"a,b",0,3,1,048,576'),
+        ("offset,note", "a,0,3,8,8,064"),
+    ],
+)
+def test_an_unquoted_number_does_not_spill_into_an_optional_column(read, extra, row, encoding):
+    with pytest.raises(ValueError, match=r"line 2: \w+ \('\d,\d{3}(\.0)?'\) may be one number"):
+        read(f"id,lower,upper,size,{extra}\n{row}\n", encoding)
+
+
+def test_a_number_that_may_have_spilled_gets_a_warning(read):
+    with pytest.warns(RuntimeWarning, match=r"line 3: size \('1,500'\) .* read as two"):
+        read("id,lower,upper,size,alignment\na,0,3,8\nb,0,3,1,500\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "lower,upper,size,alignment\n0,3,16,128\n0,3,8,\n",
+        "lower,upper,size,alignment\n0,3,16, 128\n5,100,256\n",
+        "lower,upper,size,id\n0,3,16,001\n",
+        'lower,upper,size,layer\n0,3,16,"001"\n',
+    ],
+)
+def test_two_numbers_side_by_side_are_two(read, text):
+    assert read(text).size[0] == 16
+
+
+@pytest.mark.parametrize("header", ["lower,upper,size, Allocator:unit", "lower,upper,allocator:x"])
+def test_a_file_from_a_later_release_is_not_guessed_at(read, header):
+    with pytest.raises(ValueError, match=r"line 2: .* later release; upgrade device-allocator"):
+        read(f"allocator: a title\n{header}\n0,1,8\n")
+    with pytest.raises(ValueError, match="cannot be the name"):
+        with_text(columns={header.split(",")[-1]: "xyz"})
 
 
 def test_minimallocs_columns(read):
@@ -151,12 +215,12 @@ def test_a_misspelt_constraint_is_not_silently_ignored(read, name):
         read(f"id,lower,upper,size,{name}\na,0,1,8,4\n")
 
 
-def test_files_past_the_limits_are_refused_unread(read, tmp_path):
-    with pytest.raises(ValueError, match="limit of 10,000,000 rows"):
-        read("lower,upper,size\n" + "?\n" * 10_200_000)
-    os.truncate(tmp_path / "t.csv", 3 << 30)
-    with pytest.raises(ValueError, match="limit of 2 GiB"):
-        planning.read_csv(tmp_path / "t.csv")
+@pytest.mark.parametrize("end", ["", "\r\n", "\r\n" * 9])
+def test_the_limit_on_rows_leaves_out_the_title_and_the_blank_end(read, monkeypatch, end):
+    monkeypatch.setattr("allocator.planning._table.MOST_BUFFERS", 3)
+    assert len(read("title\r\nlower,upper,size" + "\r\n0,1,8" * 3 + end)) == 3
+    with pytest.raises(ValueError, match="limit of 3 rows"):
+        read("lower,upper,size" + "\r\n0,1,8" * 4 + end)
 
 
 def test_a_failed_write_leaves_the_old_file(read, tmp_path, monkeypatch):

@@ -1,0 +1,92 @@
+"""Writes problems and plans as CSV, and only so that they can be read back."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy.typing as npt
+
+from allocator._files import AnyPath, replacing
+from allocator.planning import _table
+from allocator.planning._columns import to_integers
+from allocator.planning._commas import PADDED_GROUPS
+from allocator.planning._csv import BLANKS, ends_with_total
+from allocator.planning._lifetimes import Lifetimes, require_lifetimes
+
+
+def write_csv(path: AnyPath, lifetimes: Lifetimes, offsets: npt.ArrayLike | None = None) -> None:
+    """Writes a problem or, with `offsets`, a plan. The old file stays until the new is whole."""
+    require_lifetimes(lifetimes)
+    columns = _columns_of(lifetimes, offsets)
+    texts = [columns.get("alias", ()), *lifetimes.columns.values()]
+    for fault in _unreadable(lifetimes, list(columns), columns.get("gaps", ())):
+        raise ValueError(f"{fault} would not be read back from a CSV file")
+    # Bare, `007` would look like the end of the number before it, and `\r` like that of the row.
+    needs_quotes = any(
+        not PADDED_GROUPS.isdisjoint(cells) or "\r" in "".join(cells) for cells in texts
+    )
+    with replacing(path) as file:
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        writer = csv.writer(
+            text,
+            lineterminator="\n",
+            quoting=csv.QUOTE_NONNUMERIC if needs_quotes else csv.QUOTE_MINIMAL,
+        )
+        writer.writerow(columns)
+        writer.writerows(zip(*columns.values(), strict=True))
+        text.detach()
+
+
+def _columns_of(lifetimes: Lifetimes, offsets: npt.ArrayLike | None) -> dict[str, Sequence[Any]]:
+    columns: dict[str, Sequence[Any]] = {"id": lifetimes.ids}
+    for name, blank in BLANKS.items():
+        if blank is None or name in lifetimes._constraints:
+            columns[name] = getattr(lifetimes, name).tolist()
+    if "alias" in lifetimes._constraints:
+        columns["alias"] = ["" if row < 0 else lifetimes.ids[row] for row in lifetimes.alias]
+    if len(lifetimes.gaps):
+        columns["gaps"] = _format_gaps(lifetimes)
+    if offsets is not None:
+        columns["offset"] = to_integers(offsets, "offsets").tolist()
+        lifetimes._check_lengths(offsets=columns["offset"])
+        columns["fixed"] = (lifetimes.fixed >= 0).astype(int).tolist()
+    elif "fixed" in lifetimes._constraints:
+        columns["offset"] = ["" if offset < 0 else offset for offset in lifetimes.fixed.tolist()]
+    return {**columns, **lifetimes.columns}
+
+
+def _format_gaps(lifetimes: Lifetimes) -> list[str]:
+    words = defaultdict(list)
+    for row, lower, upper, kept_from, kept_to in lifetimes.gaps.tolist():
+        words[row].append(f"{lower}-{upper}" + f"@{kept_from}:{kept_to}" * (kept_from < kept_to))
+    return [" ".join(words.get(row, ())) for row in range(len(lifetimes))]
+
+
+def _unreadable(lifetimes: Lifetimes, header: list[str], gaps: Sequence[str]) -> Iterator[str]:
+    if len(header) > _table.MOST_COLUMNS:
+        yield f"more than {_table.MOST_COLUMNS} columns"
+    if sum(len(name) + name.count('"') + len('"",') for name in header) > _table.LONGEST_HEADER:
+        yield f"a header of more than {_table.LONGEST_HEADER:,} characters"
+    for name in lifetimes.columns:
+        if name != name.strip() or "\r" in name or "\n" in name or not _is_unicode(name):
+            yield f"the column {name!r:.80}"
+    for name in lifetimes.ids:
+        if not name or name != name.strip() or "\r" in name or _table.is_comment(name):
+            yield f"the id {name!r:.80}"
+    if ends_with_total(lifetimes.ids, [lifetimes.lower, lifetimes.upper, lifetimes.size]):
+        yield f"the id {lifetimes.ids[-1]!r}, on a last row that is the sum of the others,"
+    for cells in (lifetimes.ids, gaps, *lifetimes.columns.values()):
+        if len(longest := max(cells, key=len, default="")) > csv.field_size_limit():
+            yield f"a cell of more than {csv.field_size_limit():,} characters, {longest[:40]!r}...,"
+        if not "".join(cells).isprintable():
+            yield from (f"the text {cell!r:.80}" for cell in cells if _is_unreadable(cell))
+
+
+def _is_unreadable(cell: str) -> bool:
+    return not _is_unicode(cell) or _table.looks_like_open_quote(cell, ",")
+
+
+def _is_unicode(text: str) -> bool:
+    return text.encode(errors="replace").decode() == text
