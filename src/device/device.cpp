@@ -172,7 +172,7 @@ Device device_for(std::string_view provider_name, int memory_type, int index) {
 }
 
 std::optional<Vendor> vendor_of(Device device) noexcept {
-  const Kind kind = ALLOCATOR_DEVICE_KIND(device & INT32_MAX);
+  const uint32_t kind = device >> 16;  // not yet known to be within Kind's range
   if (kind == ALLOCATOR_KIND_CUDA || kind == ALLOCATOR_KIND_CUDA_PINNED) return Vendor::cuda;
   if (kind == ALLOCATOR_KIND_ROCM || kind == ALLOCATOR_KIND_ROCM_PINNED) return Vendor::rocm;
   return std::nullopt;
@@ -199,7 +199,8 @@ Kind register_backend(std::string_view name, const allocator_backend& table) {
   }
   if (find_kind(name)) reject("there is a kind of device named " + quote(name) + " already");
   if (registered_count == std::size(registered))
-    reject("no more kinds of device can be registered");
+    reject("at most " + std::to_string(std::size(registered)) +
+           " kinds of device can be registered");
   const int events =
       !!table.record_event + !!table.query_event + !!table.wait_event + !!table.destroy_event;
   if (!table.allocate || !table.free) reject("a backend needs allocate and free");

@@ -14,6 +14,9 @@ import onnx_ir as ir
 from allocator.training._storage.data_file import DataFile
 from allocator.training._storage.tensors import FileTensor, describe, shape_of
 
+#: No system opens a longer path, and following one takes time that grows with its square.
+_LONGEST_LOCATION = 4096
+
 
 class ExternalData:
     """The data files of one model, each opened once."""
@@ -27,17 +30,21 @@ class ExternalData:
 
     def check_entries(self, tensor: onnx.TensorProto, name: str) -> None:
         """Checks what onnx-ir drops or stumbles on: the checksum, and how numbers are spelled."""
-        entries = {entry.key: str(entry.value) for entry in tensor.external_data}
+        entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         with _blaming(name, location):
+            for entry in tensor.external_data:
+                # Protobuf gives bytes for what it cannot decode.
+                if not isinstance(entry.key, str) or not isinstance(entry.value, str):
+                    raise ValueError(f"its entry {entry.key!r:.60} is not text in UTF-8")
             for key in ("offset", "length"):
-                if not re.fullmatch(r"\s*\+?[0-9]+\s*", entries.get(key, "0")):
-                    raise ValueError(f"its {key}, {entries[key]!r}, is not a number of bytes")
+                if not re.fullmatch(r"\s*\+?[0-9]{1,100}\s*", entries.get(key, "0"), re.ASCII):
+                    raise ValueError(f"its {key}, {entries[key]!r:.60}, is not a number of bytes")
             if expected := entries.get("checksum", "").strip().lower():
                 found = self._digest(self._open(location))
                 if found != expected:
                     raise ValueError(
-                        f"the file's SHA-1 checksum is {found}, not {expected}; "
+                        f"the file's SHA-1 checksum is {found}, not {expected:.60}; "
                         "it is damaged or belongs to another model"
                     )
 
@@ -79,6 +86,8 @@ def _locate(location: str, folders: list[Path], model_folders: list[Path]) -> Pa
     """The real path of `location`, in the first of `folders` that has it."""
     if not location:
         raise ValueError("it names no file")
+    if len(location) > _LONGEST_LOCATION:
+        raise ValueError(f"a location has at most {_LONGEST_LOCATION:,} characters")
     if Path(location).is_absolute():
         raise ValueError("the path is absolute; it must be relative to the model's folder")
     if Path(os.path.normpath(location)).parts[:1] == ("..",):
@@ -112,7 +121,7 @@ def _real(path: Path) -> Path:
 
 @contextlib.contextmanager
 def _blaming(name: str | None, location: str) -> Iterator[None]:
-    subject = f"tensor {name!r} in {location!r}"
+    subject = f"tensor {name!r} in {location!r:.300}"
     try:
         yield
     except FileNotFoundError as error:

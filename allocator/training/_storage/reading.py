@@ -1,6 +1,8 @@
 """From a path, bytes or a model in memory to a checked model that is ours to change."""
 
 import copy
+import io
+import math
 import os
 from pathlib import Path
 from typing import TypeAlias
@@ -10,6 +12,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 
 from allocator._files import AnyPath
+from allocator._layout import MOST_DIMENSIONS
+from allocator.training._storage.data_file import PIECE_BYTES
 from allocator.training._storage.external import ExternalData
 from allocator.training._storage.tensors import FileTensor, describe, shape_of
 from allocator.training._storage.traversal import (
@@ -22,6 +26,8 @@ from allocator.training._storage.traversal import (
 ModelSource: TypeAlias = AnyPath | bytes | onnx.ModelProto | ir.Model
 
 PROTOBUF_LIMIT = 2**31 - 1
+#: onnx-ir counts bytes in floating point, which is exact up to here.
+_MOST_ELEMENTS = 2**53
 _HAS_EXTERNAL_DATA = "allocator.has_external_data"
 
 
@@ -53,9 +59,7 @@ def has_external_data(model: ir.Model) -> bool:
 
 def _parse(source: object) -> onnx.ModelProto:
     if isinstance(source, Path):
-        if source.stat().st_size > PROTOBUF_LIMIT:
-            raise ValueError("not an ONNX model: those are under 2 GB, with the weights apart")
-        source = source.read_bytes()
+        source = _read(source)
     if isinstance(source, bytes | bytearray | memoryview):
         source = _decode(bytes(source))
     if not isinstance(source, onnx.ModelProto):
@@ -68,6 +72,16 @@ def _parse(source: object) -> onnx.ModelProto:
     if not source.opset_import:
         raise ValueError("not a whole ONNX model: it names no operator set, so it may be cut short")
     return source
+
+
+def _read(path: Path) -> bytes:
+    """In pieces, since a pipe has no size and may have no end."""
+    pieces, size = io.BytesIO(), path.stat().st_size
+    with path.open("rb") as file:
+        while max(size, pieces.tell()) <= PROTOBUF_LIMIT:
+            if not pieces.write(file.read(PIECE_BYTES)):
+                return pieces.getvalue()
+    raise ValueError("not an ONNX model: those are under 2 GB, with the weights apart")
 
 
 def _decode(data: bytes) -> onnx.ModelProto:
@@ -133,8 +147,7 @@ def _adopt_tensors(model: ir.Model, external: ExternalData) -> None:
 
     def adopt(tensor: ir.TensorProtocol, name: str | None) -> ir.TensorProtocol:
         shape = shape_of(tensor)
-        if min(shape, default=0) < 0:
-            raise ValueError(f"tensor {name!r} has the impossible shape {list(shape)}")
+        _check_shape(shape, name)
         ours: ir.TensorProtocol
         if tensor.dtype == ir.DataType.STRING:
             ours = _strings(tensor, name)
@@ -153,6 +166,13 @@ def _adopt_tensors(model: ir.Model, external: ExternalData) -> None:
         return ours
 
     replace_tensors(model, adopt)
+
+
+def _check_shape(shape: tuple[int, ...], name: str | None) -> None:
+    if len(shape) > MOST_DIMENSIONS:
+        raise ValueError(f"tensor {name!r} has more than {MOST_DIMENSIONS} dimensions")
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+        raise ValueError(f"tensor {name!r} has the impossible shape {list(shape)!r:.200}")
 
 
 def _strings(tensor: ir.TensorProtocol, name: str | None) -> ir.StringTensor:
