@@ -1,10 +1,8 @@
-"""What lasts from step to step: weights, the optimizer's state, and the settings of one step."""
+"""What lasts from step to step: weights, and the optimizer's state."""
 
-import functools
 import math
-import struct
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -12,16 +10,10 @@ import onnx_ir as ir
 from allocator._arena import Arena
 from allocator._buffer import Buffer
 from allocator._copy import copy
-from allocator._device import Device, device_for
-from allocator._memory_type import MemoryType
-from allocator.training._graph.graph import RANDOM_KEY
 from allocator.training._graph.values import kind_of
 from allocator.training._program.transfers import is_on_host
 from allocator.training._storage import read_into
 from allocator.training._tensor import Array, DType, Port, Shape
-from allocator.training._update import COEFFICIENT_COUNT, COEFFICIENTS
-
-_KEY_BYTES, _MASK = 8, (1 << 64) - 1
 
 
 class Tensors:
@@ -87,31 +79,3 @@ def _fill(buffer: Buffer, contents: ir.TensorProtocol) -> None:
     else:
         read_into(contents, staged := np.empty(*kind))
         copy(buffer, staged)
-
-
-class Settings:
-    """The few numbers that the host writes before each step, whatever the device is still doing."""
-
-    def __init__(self, device: Device, arena_on: Callable[[Device], Arena]) -> None:
-        self._device, self._arena_on = device, arena_on
-
-    def write(self, seed: int, step: int, coefficients: Sequence[float] = ()) -> dict[Port, int]:
-        """Returns their addresses."""
-        layout = f"Q{len(coefficients)}f"
-        struct.pack_into(
-            layout, self._buffer, 0, _scrambled(_scrambled(seed) + step), *coefficients
-        )
-        return {RANDOM_KEY: self._buffer.ptr, COEFFICIENTS: self._buffer.ptr + _KEY_BYTES}
-
-    @functools.cached_property
-    def _buffer(self) -> Buffer:
-        host = device_for(self._device.kind, MemoryType.CPU_INPUT, self._device.index)
-        return self._arena_on(host).allocate(_KEY_BYTES + 4 * COEFFICIENT_COUNT, zeroed=True)
-
-
-def _scrambled(number: int) -> int:
-    """SplitMix64."""
-    number = (number + 0x9E3779B97F4A7C15) & _MASK
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        number = (number ^ number >> shift) * factor & _MASK
-    return number ^ number >> 31

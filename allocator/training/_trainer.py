@@ -23,13 +23,15 @@ from allocator.training._graph.request import LOSS, Request
 from allocator.training._graph.specialise import ELEMENT
 from allocator.training._interrupts import uninterrupted
 from allocator.training._losses import TARGET, Loss
+from allocator.training._onnx_source import OnnxSource
 from allocator.training._operator import Operator
 from allocator.training._optimizers import AdamW, Optimizer, require_number
 from allocator.training._program.cache import Programs
 from allocator.training._program.program import Options, Program
 from allocator.training._program.workspace import Execution, Workspace
-from allocator.training._sources import OnnxSource, Selection, Source
-from allocator.training._state import Settings, Tensors
+from allocator.training._settings import Settings
+from allocator.training._sources import Selection, Source
+from allocator.training._state import Tensors
 from allocator.training._storage import ModelSource
 from allocator.training._tensor import Array, Port
 from allocator.training._update import Update

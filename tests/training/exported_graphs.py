@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 from allocator.training import ExportError
-from allocator.training._graph.inference import as_identity
+from allocator.training._graph.saved_form import as_identity
 from allocator.training._torch import calls
 from allocator.training._torch.export import export
 

@@ -12,8 +12,8 @@ from torch import nn
 from allocator._device import Device
 from allocator._files import AnyPath
 from allocator.training._feeds import Fed, borrowed, converted, read_feeds, to_array
-from allocator.training._graph.inference import for_inference
 from allocator.training._graph.model import Model
+from allocator.training._graph.saved_form import for_inference
 from allocator.training._operator import Operator
 from allocator.training._sources import Selection, Source
 from allocator.training._state import Tensors

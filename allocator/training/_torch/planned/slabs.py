@@ -4,7 +4,7 @@ import collections
 
 from allocator._arena import default_arena
 from allocator.training._program.workspace import Workspace
-from allocator.training._state import Settings
+from allocator.training._settings import Settings
 from allocator.training._tensor import CPU
 
 _MOST_IDLE = 4
