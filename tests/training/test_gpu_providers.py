@@ -151,6 +151,14 @@ def test_a_misspelt_provider_is_named_before_any_gpu_is_touched(lazy_cuda):
     assert lazy_cuda.gpu.touched_devices == set()
 
 
+def test_a_copy_that_finds_no_staging_memory_is_out_of_memory(lazy_cuda):
+    trainer = training.Trainer(small_graphs.classifier(), loss="cross_entropy", providers="cuda")
+    trainer.step(feeds := small_graphs.batch())
+    allocator.staging_arena("cuda").limit = 0
+    with pytest.raises(allocator.OutOfMemoryError, match="cuda_pinned:0 cannot allocate"):
+        trainer.step(feeds)
+
+
 def test_a_trainer_gives_its_device_memory_back(lazy_cuda):
     trainer = training.Trainer(small_graphs.regularised(), loss="cross_entropy", providers="cuda")
     trainer.step(small_graphs.word_batch())

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from ctypes import c_size_t, c_uint32, c_void_p
 
 from allocator._device import Device
-from allocator._errors import DeviceError
+from allocator._errors import DeviceError, OutOfMemoryError
 from allocator._paths import CORE_LIBRARY
 from allocator.training._tape import Binder, Thunk
 
 _core = ctypes.CDLL(CORE_LIBRARY)
 _core.allocator_last_error.restype = ctypes.c_char_p
 _DEFAULT_STREAM = c_void_p()
+_OUT_OF_MEMORY = 2
 
 
 def is_on_host(device: Device) -> bool:
@@ -45,5 +46,6 @@ def _code(device: Device) -> c_uint32:
 
 
 def _call(function: Callable[..., int], *arguments: object) -> None:
-    if function(*arguments):
-        raise DeviceError(_core.allocator_last_error().decode())
+    if status := function(*arguments):
+        kind = OutOfMemoryError if status == _OUT_OF_MEMORY else DeviceError
+        raise kind(_core.allocator_last_error().decode())
