@@ -140,9 +140,9 @@ ALLOCATOR_API allocator_status allocator_arena_create(allocator_device device,
                                                       allocator_arena** arena);
 
 /** Makes an arena that serves the caller's `size` bytes at `memory` and nothing else. It keeps
- * nothing there, skips what is not aligned at its ends, and touches them only to zero or reallocate
- * a block. `release`, which may be null, is called with `context` when the arena has ended, unless
- * this call fails. */
+ *  nothing there, skips what is not aligned at its ends, and touches them only to zero or
+ *  reallocate a block. `release`, which may be null, is called with `context` when the arena has
+ *  ended, unless this call fails. */
 ALLOCATOR_API allocator_status allocator_arena_create_over(allocator_device device, void* memory,
                                                            size_t size,
                                                            void (*release)(void* context),
@@ -201,7 +201,7 @@ ALLOCATOR_API void allocator_arena_reset_peaks(allocator_arena* arena);
 
 /** `alignment` is 0 or a power of two up to ALLOCATOR_MAX_ALIGNMENT; every block has at least
  *  ALLOCATOR_MIN_ALIGNMENT. Zero bytes give a pointer that is not null, and is no block: it takes
- * no memory and does not keep the arena alive. On failure `*block` is left as it was. */
+ *  no memory and does not keep the arena alive. On failure `*block` is left as it was. */
 ALLOCATOR_API allocator_status allocator_allocate(allocator_arena* arena, size_t size,
                                                   size_t alignment, allocator_stream stream,
                                                   void** block);
@@ -237,16 +237,16 @@ ALLOCATOR_API allocator_status allocator_record_work(allocator_arena* arena, voi
                                                      allocator_stream stream);
 
 /** Holds back `stream`, or with ALLOCATOR_STREAM_UNKNOWN the caller, until the block's recorded
- * work has ended, and that of its own stream so far. `own` is that stream if it is known to exist
- * still, which is cheapest; else ALLOCATOR_STREAM_OWN; or ALLOCATOR_STREAM_UNKNOWN not to wait for
- * it. */
+ *  work has ended, and that of its own stream so far. `own` is that stream if it is known to exist
+ *  still, which is cheapest; else ALLOCATOR_STREAM_OWN; or ALLOCATOR_STREAM_UNKNOWN not to wait for
+ *  it. */
 ALLOCATOR_API allocator_status allocator_order_after(allocator_arena* arena, void* block,
                                                      allocator_stream own, allocator_stream stream);
 
 /** Copies in the order of `stream`, which is on the side that is not host memory: the destination,
- * if neither is. On return the copy has finished with pageable memory, and with memory that the
- * stream's driver does not know. On the rest it is queued: follow it with allocator_record_work().
- */
+ *  if neither is. On return the copy has finished with pageable memory, and with memory that the
+ *  stream's driver does not know. On the rest it is queued: follow it with
+ *  allocator_record_work(). */
 ALLOCATOR_API allocator_status allocator_copy(allocator_device to_device, void* to,
                                               allocator_device from_device, const void* from,
                                               size_t size, allocator_stream stream);
@@ -270,7 +270,7 @@ typedef enum allocator_direction {
 
 /** A kind of memory that the host cannot touch. Zero it first. Each function gets `context` and the
  *  device's index, may be called from any thread, must not call us back, and returns zero for
- * success. Streams are told apart by their handles, and the null stream must always exist. */
+ *  success. Streams are told apart by their handles, and the null stream must always exist. */
 typedef struct allocator_backend {
   size_t struct_size;
   void* context;
@@ -295,7 +295,7 @@ typedef struct allocator_backend {
 } allocator_backend;
 
 /** From now on "NAME:N" is a device, in Python too. The name has up to 32 lower-case letters,
- * digits and underscores. The table is copied, and its functions must stay for good. */
+ *  digits and underscores. The table is copied, and its functions must stay for good. */
 ALLOCATOR_API allocator_status allocator_register_backend(const char* name,
                                                           const allocator_backend* backend,
                                                           allocator_device_kind* kind);
@@ -308,7 +308,8 @@ ALLOCATOR_API allocator_status allocator_register_backend(const char* name,
 #define ALLOCATOR_MAX_BUFFERS 10000000
 #define ALLOCATOR_NONE (-1)
 
-/** Over [lower, upper), `buffer` needs only its bytes [kept_from, kept_to): usually none. */
+/** Over [lower, upper), `buffer` needs only its bytes [kept_from, kept_to): usually none. Gaps come
+ *  in arrays, so this struct alone has no size, and never grows. */
 typedef struct allocator_gap {
   int64_t buffer;
   int64_t lower, upper;
