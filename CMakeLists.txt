@@ -66,7 +66,10 @@ if(ALLOCATOR_BUILD_TESTS)
   if(ALLOCATOR_SANITIZE)
     # Instrumenting the standard library's templates once, not for each file, halves the build.
     set_target_properties(allocator_objects PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+    # Instrumentation gives this warning false alarms. The plain build keeps it.
+    target_compile_options(allocator_objects PUBLIC $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   endif()
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
   add_subdirectory(tests/native)
+  add_subdirectory(tests/stress)
 endif()

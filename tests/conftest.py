@@ -1,9 +1,13 @@
 import gc
+import signal
 
 import flavours
 import pytest
 
 import allocator
+
+# A shell's background job inherits SIGINT as ignored, and would pass that on to the Ctrl-C tests.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -6,6 +6,12 @@
 #include <map>
 #include <string>
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool kIsSanitized = true;
+#else
+constexpr bool kIsSanitized = false;
+#endif
+
 inline std::map<std::string, void (*)()>& all_tests() {
   static std::map<std::string, void (*)()> tests;
   return tests;

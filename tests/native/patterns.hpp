@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <random>
 
 #include "base/size.hpp"
@@ -11,6 +12,7 @@ struct Patterned {
   uintptr_t address = 0;
   size_t size = 0;
   uint64_t seed = 0;
+  bool every_byte = false;
 
   void write() const {
     sample(size, [&](unsigned char& byte, size_t offset) { byte = expected(offset); });
@@ -23,10 +25,10 @@ struct Patterned {
     return intact;
   }
 
+  /// Reads every byte, since an earlier block may have written anywhere.
   bool is_zero() const {
-    bool zero = true;
-    sample(size, [&](unsigned char& byte, size_t) { zero &= byte == 0; });
-    return zero;
+    const auto* bytes = reinterpret_cast<const char*>(address);
+    return size == 0 || (bytes[0] == 0 && std::memcmp(bytes, bytes + 1, size - 1) == 0);
   }
 
  private:
@@ -35,11 +37,12 @@ struct Patterned {
     return static_cast<unsigned char>(((seed + offset) * 0x9e3779b97f4a7c15 >> 56) | 1);
   }
 
-  /// Both ends, every line of the first 16 KiB, and after that every 16 KiB.
+  /// Unless every byte: both ends, every line of the first 16 KiB, and after that every 16 KiB.
   template <typename Visit>
   void sample(size_t count, Visit visit) const {
     auto* bytes = reinterpret_cast<unsigned char*>(address);
-    for (size_t i = 0; i < std::min(size, count); i += i < 16384 ? 64 : 16384) visit(bytes[i], i);
+    const size_t end = std::min(size, count);
+    for (size_t i = 0; i < end; i += every_byte ? 1 : i < 16384 ? 64 : 16384) visit(bytes[i], i);
     if (size != 0 && size <= count) visit(bytes[size - 1], size - 1);
   }
 };

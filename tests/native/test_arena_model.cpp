@@ -2,7 +2,6 @@
 // and on systems that fail in each way that the backend allows.
 #include <sys/mman.h>
 
-#include <cstring>
 #include <map>
 #include <vector>
 
@@ -110,8 +109,7 @@ class Model {
       add({arena_->allocate(size, alignment, Client::direct), size}, alignment);
     } else if (action < 90) {
       const Patterned block{arena_->allocate_zeroed(size, alignment, Client::torch, nullptr), size};
-      const auto* bytes = static_cast<const char*>(as_pointer(block.address));
-      CHECK(size == 0 || (bytes[0] == 0 && std::memcmp(bytes, bytes + 1, size - 1) == 0));
+      CHECK(block.is_zero());
       add(block, alignment);
     } else if (action < 115) {
       resize(size, alignment);
