@@ -1,6 +1,6 @@
 """The built-in transformers, which use only what outside ones have."""
 
-from allocator.training._fusions import folding, gelu, linear, losses, norms
+from allocator.training._fusions import folding, gelu, linear, losses, norms, sparse
 
 BUILT_IN = (
     folding.ConstantFolding(),
@@ -13,5 +13,5 @@ BUILT_IN = (
     losses.SafeSoftmaxFusion(),
     losses.LogSoftmaxFusion(),
     losses.CrossEntropyFusion(),
-    folding.SparseGradientFusion(),
+    sparse.SparseGradientFusion(),
 )

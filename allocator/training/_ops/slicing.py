@@ -113,7 +113,7 @@ def concat_gradient(graph: Graph, dy: Value, y: Value, *parts: Value, axis: int)
     return _pieces(graph, dy, axis, [graph.shape_of(x)[axis] for x in parts])
 
 
-def _margins(rank: int, pads: Array, axes: Array | None) -> list[tuple[int, int]]:
+def margins_of(rank: int, pads: Array, axes: Array | None) -> list[tuple[int, int]]:
     padded = checked_axes(range(rank) if axes is None else integers(axes), rank)
     amounts, margins = integers(pads), [(0, 0)] * rank
     if len(amounts) != 2 * len(padded):
@@ -137,7 +137,7 @@ def pad_from_edges(
     if mode not in ("edge", "reflect", "wrap"):
         raise ValueError(f"mode {mode!r} is unknown")
     shape = graph.shape_of(x)
-    for axis, (before, after) in enumerate(_margins(len(shape), pads, axes)):
+    for axis, (before, after) in enumerate(margins_of(len(shape), pads, axes)):
         if before or after:
             kept = np.arange(max(-before, 0), shape[axis] + min(after, 0))
             sources = np.pad(kept, (max(before, 0), max(after, 0)), mode)
@@ -154,7 +154,7 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Tensor:
-    margins = _margins(x.ndim, pads, axes)
+    margins = margins_of(x.ndim, pads, axes)
     shape = [length + sum(margin) for length, margin in zip(x.shape, margins, strict=True)]
     value = 0 if filling is None else tape.reshape(filling, ())
     out = inner = tape.full(shape, value, x.dtype, x.order if x.is_dense else None)

@@ -67,8 +67,19 @@ class Window:
         return cls(image, *given, *zip(*axes, strict=True))
 
     @property
+    def beyond(self) -> Shape:
+        """All that follows the image: its padding, and the overhang."""
+        return tuple(map(sum, zip(self.after, self.overhang, strict=True)))
+
+    @property
     def padded(self) -> Shape:
-        return tuple(map(sum, zip(self.image, self.before, self.after, self.overhang, strict=True)))
+        return tuple(map(sum, zip(self.image, self.before, self.beyond, strict=True)))
+
+    @property
+    def always_sees_image(self) -> bool:
+        """Whether it is undilated, and never lies on padding alone."""
+        margins = zip(self.before, self.beyond, self.kernel, strict=True)
+        return max(self.dilations) == 1 and all(max(a, b) < size for a, b, size in margins)
 
     def canvas(self, tape: Tape, like: Tensor, filling: float) -> Tensor:
         """Images of the padded size."""

@@ -206,8 +206,8 @@ class DnnlProvider(Provider):
 def _pass_nan_on(window: Window, x: Array, out: Array) -> None:
     """oneDNN's maximum skips NaN, which would leave a ruined step with a finite loss."""
     if np.isnan(x.max()):
-        ends = zip(window.before, window.after, window.overhang, strict=True)
-        is_nan = np.pad(np.isnan(x), [(0, 0), (0, 0), *((a, b + over) for a, b, over in ends)])
+        ends = zip(window.before, window.beyond, strict=True)
+        is_nan = np.pad(np.isnan(x), [(0, 0), (0, 0), *ends])
         for place in window.places():
             steps = zip(place, window.output, window.strides, strict=True)
             seen = (slice(at, at + count * step, step) for at, count, step in steps)
@@ -254,10 +254,7 @@ def _gaps(window: Window) -> Shape:
 def _can_pool(shape: Shape, count_include_pad: int = 0, **attributes: Any) -> bool:
     """oneDNN would count the overhang as padding, and has no answer for a window of padding."""
     window = Window.over(shape, **attributes)
-    if (count_include_pad and any(window.overhang)) or any(_gaps(window)):
-        return False
-    margins = zip(window.before, window.after, window.overhang, window.kernel, strict=True)
-    return all(max(before, after + over) < size for before, after, over, size in margins)
+    return window.always_sees_image and not (count_include_pad and any(window.overhang))
 
 
 def _pooling(
@@ -267,7 +264,6 @@ def _pooling(
     window = Window.over(shape, **attributes)
     average = onednn.AVERAGE_WITH_PADDING if count_include_pad else onednn.AVERAGE_WITHOUT_PADDING
     result = (*shape[:2], *window.output)
-    after = tuple(map(sum, zip(window.after, window.overhang, strict=True)))
-    geometry = window.strides, window.kernel, _gaps(window), window.before, after
+    geometry = window.strides, window.kernel, _gaps(window), window.before, window.beyond
     images = _image_layout(shape), _image_layout(result)
     return result, (onednn.MAX_POOL if is_max else average, *images, *geometry)

@@ -9,10 +9,10 @@ import onnx_ir as ir
 import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 
+from allocator.training._graph.graph import OPSET
 from allocator.training._torch.errors import UntranslatedError
 from allocator.training._torch.sizes import Size, expression
 
-OPSET = 20
 DOMAIN = "allocator"
 
 _NEVER_SHARED = ("BatchNormalization", "Dropout", "Identity")
