@@ -172,3 +172,11 @@ def test_a_planned_module_never_evaluates_with_stale_weights(migraphx):
             torch.testing.assert_close(planned(x), eager(x))
             eager[0].weight.data.neg_().add_(0.1)  # which no version counter shows
     assert {op.provider for op in training.report(planned).explanation.ops} == {migraphx.name}
+
+
+def test_an_operator_that_replaces_a_built_in_one_is_left_to_its_own_kernel(migraphx):
+    model = parse("float[4] x", "float[4] y", "r = Relu(x)  y = Exp(r)")
+    negative = training.Operator("Relu", lambda tape, x: tape.map("negative", x))
+    trainer = training.Trainer(model, providers=[migraphx, "cpu"], operators=[negative])
+    assert_close(trainer.evaluate({"x": randn(4)}), {"y": np.exp(-randn(4))})
+    assert placed_on(trainer, {"x": randn(4)}) == (["Exp"], ["Relu"])

@@ -24,7 +24,7 @@ def groups_among(graph: Graph, offered: Sequence[ir.Node]) -> list[list[ir.Node]
         node
         for node in offered
         if node in forward and node.name != LOSS
-        if varying.isdisjoint(node.outputs) and is_supported(node)
+        if varying.isdisjoint(node.outputs) and is_supported(graph, node)
     ]
     if not chosen:
         return []

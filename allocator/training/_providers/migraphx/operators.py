@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx import TensorProto
 
+from allocator.training._graph.graph import Graph
 from allocator.training._graph.values import (
     attributes_of,
     constant_of,
@@ -22,7 +23,8 @@ from allocator.training._graph.values import (
     scalar_of,
     shape_of,
 )
-from allocator.training._ops.slicing import _margins
+from allocator.training._ops import BUILT_IN
+from allocator.training._ops.slicing import margins_of
 from allocator.training._ops.unary import TANH_CUBIC, TANH_SCALE
 from allocator.training._ops.windows import Window
 from allocator.training._providers.migraphx.model import Check, Model
@@ -37,9 +39,9 @@ _MOST_INDEXED = 1 << 24
 _MOST_SPATIAL_AXES = 3
 
 
-def is_supported(node: ir.Node) -> bool:
+def is_supported(graph: Graph, node: ir.Node) -> bool:
     operator, inputs = name_of(node), inputs_of(node)
-    if operator not in _FORMS:
+    if operator not in _FORMS or graph.operators[operator] is not BUILT_IN[operator]:
         return False
     computed = [*node.outputs, *inputs[: _TYPED_INPUTS.get(operator)]]
     allowed = ("float32", "bool") if operator in _ALSO_ON_BOOL else ("float32",)
@@ -108,7 +110,7 @@ def _pad(
     axes: Value | None = None,
     **_: str,
 ) -> str:
-    margins = _margins(len(shape_of(x)), _static(pads), constant_of(axes)) or [(0, 0)]
+    margins = margins_of(len(shape_of(x)), _static(pads), constant_of(axes)) or [(0, 0)]
     amounts = [margin[side] for side in (0, 1) for margin in margins]
     value = model.constant(scalar_of(filling) or 0, np.float32)
     return model.add("Pad", model.name_of(x), amounts, value)
@@ -234,8 +236,7 @@ def _blend(model: Model, node: ir.Node, old: Value, new: Value, *, keep: float, 
 
 
 def _spelled_out(window: Window) -> dict[str, Sequence[int]]:
-    after = map(sum, zip(window.after, window.overhang, strict=True))
-    pads = [*window.before, *after]
+    pads = [*window.before, *window.beyond]
     return {"kernel_shape": window.kernel, "strides": window.strides, "pads": pads}
 
 
@@ -248,11 +249,9 @@ def _conv(model: Model, node: ir.Node, *_: Value | None, group: int = 1, **attri
 
 def _can_pool(x: Value, *, count_include_pad: int = 0, averages: bool, **attributes: Any) -> bool:
     window = Window.over(shape_of(x), **attributes)
-    margins = zip(_spelled_out(window)["pads"], window.kernel * 2, strict=True)
     return (
         len(window.image) <= _MOST_SPATIAL_AXES
-        and max(window.dilations) == 1
-        and all(margin < length for margin, length in margins)
+        and window.always_sees_image
         and not (averages and (any(window.overhang) or window.before != window.after))
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from allocator._device import describe, device_for
-from allocator._errors import DeviceError, DeviceUnavailableError
+from allocator._errors import DeviceError
 from allocator.training._errors import ProviderUnavailableError
 from allocator.training._graph.graph import Graph
 from allocator.training._graph.values import dtype_of, shape_of
@@ -35,7 +35,7 @@ class MigraphxProvider(Provider):
         try:
             describe(self.device)
             self._target = Target(library.load(), self.device)
-        except (DeviceUnavailableError, DeviceError, OSError) as error:
+        except (DeviceError, OSError) as error:
             raise ProviderUnavailableError(self.name, str(error)) from None
 
     def subgraphs(self, graph: Graph, nodes: Sequence[ir.Node]) -> Iterable[Subgraph]:
