@@ -25,6 +25,8 @@ class Budget {
   /// Until this is called only the caller can stop the work: there must be a first plan.
   void enforce() { enforced_ = true; }
 
+  bool is_enforced() const { return enforced_; }
+
   void spend(Work work) {
     spent_ += work;
     if (spent_ >= next_poll_) poll();

@@ -27,6 +27,16 @@ Bytes Instance::height_of(const Offsets& offsets) const {
   return height;
 }
 
+uint64_t Instance::pairs_of_runs() const {
+  if (runs_.size() == count()) return pairs_;
+  std::vector<Index> begun_before(instants() + 1);
+  for (const Run run : runs_) ++begun_before[run.first + 1];
+  std::partial_sum(begun_before.begin(), begun_before.end(), begun_before.begin());
+  uint64_t pairs = 0;
+  for (const Run run : runs_) pairs += begun_before[run.last] - begun_before[run.first] - 1;
+  return pairs;
+}
+
 std::optional<Instance> Instance::padded_plain() const {
   const auto is_simple = [&](const Item& item) {
     return item.alignment == grain_ && item.phase == 0 && !item.is_fixed() && !item.has_gaps();

@@ -98,6 +98,8 @@ class Instance {
   /// The sum over instants of the live items, and a bound on the pairs that are live together.
   uint64_t cells() const { return cells_; }
   uint64_t pairs() const { return pairs_; }
+  /// A bound on the pairs of runs that overlap, which long gaps make far fewer.
+  uint64_t pairs_of_runs() const;
 
   /// For each instant, the sum of `value(item)` over the items that are live.
   template <typename Value>

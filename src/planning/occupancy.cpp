@@ -55,11 +55,11 @@ Occupancy::Occupancy(const Instance& instance, Budget& budget)
   std::vector<const Item*> fixed;
   uint64_t log_lengths = 0;
   for (const Item& item : instance.items()) {
-    log_lengths += floor_log2(item.hull.last - item.hull.first);
+    for (const Run run : instance.runs(item)) log_lengths += floor_log2(run.last - run.first);
     if (item.is_fixed()) fixed.push_back(&item);
     if (!item.is_fixed()) smallest_ = std::min(smallest_, item.size);
   }
-  auto shift = static_cast<unsigned>(log_lengths / (instance.count() + 1) + 3);
+  auto shift = static_cast<unsigned>(log_lengths / (instance.run_count() + 1) + 3);
   for (; levels_.empty() || instance.instants() >> levels_.back().shift != 0;
        shift += kLevelShift) {
     levels_.push_back({shift, {}});

@@ -78,14 +78,14 @@ class Portfolio {
   bool is_small() const { return instance_.count() <= 1500; }
   bool is_huge() const { return instance_.count() >= 100'000; }
   bool is_huge_and_sparse() const {
-    return is_huge() && instance_.pairs() < 200 * Work{instance_.count()};
+    return is_huge() && std::min(instance_.pairs(), pairs_of_runs_) < 200 * Work{instance_.count()};
   }
 
   /// The plain sweeps, and greedy by size, which we promise never to be worse than.
   void open() {
     // A sweep makes little use of gaps.
     const Work runs_each = (instance_.run_count() + instance_.count() / 2) / instance_.count();
-    const Work greedy_cost = 2 * instance_.pairs() * runs_each;
+    const Work greedy_cost = 2 * std::min(instance_.pairs() * runs_each, pairs_of_runs_);
     const bool greedy_first =
         is_huge_and_sparse() || (runs_each > 1 && greedy_cost <= 1'000'000'000);
     greedy_first ? place_greedily() : sweep();
@@ -161,6 +161,7 @@ class Portfolio {
   const Bytes capacity_;
   Budget& budget_;
   Best& best_;
+  const Work pairs_of_runs_ = instance_.pairs_of_runs();
   Random random_;
   std::optional<Repair> repair_;
   std::optional<Windows> windows_;

@@ -9,10 +9,10 @@ Skyline::Skyline(const Instance& instance, Budget& budget)
       budget_(budget),
       unplaced_(instance, budget),
       busy_(instance.instants()) {
-  const auto& items = instance.items();
-  if (std::any_of(items.begin(), items.end(), [](const Item& item) { return item.is_fixed(); })) {
-    fixed_.emplace(instance, budget);
+  for (const Item& item : instance.items()) {
+    if (item.is_fixed()) top_of_fixed_ = std::max(top_of_fixed_, item.fixed + item.size);
   }
+  if (top_of_fixed_ != 0) fixed_.emplace(instance, budget);
 }
 
 Offsets Skyline::sweep(const std::vector<uint32_t>& priorities) {
@@ -57,7 +57,7 @@ void Skyline::fill(Run whole, Bytes height) {
     budget_.spend(30 + 8 * floor_log2(events_.size() + 1));
     const Item& item = instance_[i];
     const Bytes offset = item.aligned(height);
-    if (const Bytes clear = fixed_ ? fixed_->lowest_fit(item, offset) : offset; clear != offset) {
+    if (const Bytes clear = clear_of_fixed(item, offset); clear != offset) {
       events_.push({clear, i});
       continue;
     }
@@ -69,6 +69,15 @@ void Skyline::fill(Run whole, Bytes height) {
       stretches_.push_back({run.last, stretch.last});
     }
   }
+}
+
+/// Each item may be tried at each hole between fixed ones. No limit stops the first plan, so once
+/// that has taken many times the usual work, it leaves the remaining holes unused.
+Bytes Skyline::clear_of_fixed(const Item& item, Bytes offset) {
+  if (offset >= top_of_fixed_) return offset;
+  const Work patience = 200'000'000 + 10'000 * Work{instance_.count()};
+  if (!budget_.is_enforced() && budget_.spent() > patience) return item.aligned(top_of_fixed_);
+  return fixed_->lowest_fit(item, offset);
 }
 
 }  // namespace allocator::core::planning

@@ -30,12 +30,14 @@ class Skyline {
   };
 
   void fill(Run stretch, Bytes height);
+  Bytes clear_of_fixed(const Item& item, Bytes offset);
 
   const Instance& instance_;
   Budget& budget_;
   FitTree unplaced_;
   BusyRuns busy_;
   std::optional<Occupancy> fixed_;
+  Bytes top_of_fixed_ = 0;
   std::priority_queue<Event> events_;
   std::vector<Run> stretches_;
   Offsets offsets_;

@@ -66,6 +66,14 @@ def test_constraints_hold_at_every_scale_and_greedy_is_never_better(count):
     assert solved(lifetimes, effort=0.3).size <= solved(lifetimes, method="greedy").size
 
 
+def test_long_gaps_are_used_however_many_lives_overlap():
+    rows = np.arange(40_000)
+    upper = 2 * len(rows) - rows * 7919 % len(rows)
+    gaps = np.stack([rows, rows + 1, upper - 1, 0 * rows, 0 * rows], axis=1)
+    plan = solved(Lifetimes(rows, upper, rows % 1000 + 1, gaps=gaps), time_limit=0)
+    assert plan.size < 1.5 * plan.max_load
+
+
 def test_the_plan_is_the_same_in_any_row_order():
     lifetimes = constrained(500, 3)
     order = np.random.default_rng(0).permutation(500)
