@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from flavours import launcher
 from support import ROOT, run
 
 HERE = Path(__file__).parent
@@ -95,13 +96,14 @@ def test_fuzzing_a_parser_finds_nothing(target, tmp_path):
 @pytest.mark.timeout(SECONDS + 1800)
 @pytest.mark.parametrize("target", NATIVE_SEEDS)
 def test_fuzzing_the_c_abi_finds_nothing(native_fuzzers, target, tmp_path):
-    command = [native_fuzzers / f"fuzz_{target}"]
+    command = [*launcher("address"), native_fuzzers / f"fuzz_{target}"]
     options = [dictionary_option(DEVICE_WORDS.split(), tmp_path)] if target == "devices" else []
     assert_finds_nothing(command, NATIVE_SEEDS[target], tmp_path, *options)
 
 
 @pytest.mark.full
 def test_coverage_leads_the_fuzzer_where_chance_cannot(native_fuzzers, tmp_path):
-    status, log = fuzz([native_fuzzers / "fuzz_maze"], [], tmp_path, "-seed=1", "-runs=20000000")
+    command = [*launcher("address"), native_fuzzers / "fuzz_maze"]
+    status, log = fuzz(command, [], tmp_path, "-seed=1", "-runs=20000000")
     assert status != 0
     assert "the maze was solved" in log
