@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,12 @@ from allocator.training._tensor import DType, Port
 from allocator.training._torch.export import Exported, export
 
 _MOST_EXPORTS = 16
+
+
+class _Call(NamedTuple):
+    arguments: dict[str, Any]
+    #: An array has no device of its own, so forward is traced with it beside the weights.
+    from_numpy: list[str]
 
 
 def model_of(exported: Exported, operators: Mapping[str, Operator]) -> Model:
@@ -48,16 +54,17 @@ class ModuleSource(Source):
         self._holders = {name: _holder(module, name) for name in (*self.parameters, *self.buffers)}
         self._weights = weights
         self._exports = collections.deque[tuple[object, Exported, Model]](maxlen=_MOST_EXPORTS)
-        #: The arguments of the latest call in each mode, which `save` exports with.
-        self._examples: dict[bool, dict[str, Any]] = {}
+        #: The latest call in each mode, which `save` exports with.
+        self._examples: dict[bool, _Call] = {}
         self.weights()
 
     def read(
         self, feeds: Mapping[str, Any], extra: Mapping[str, DType], training: bool
     ) -> tuple[Model, Mapping[str, Fed]]:
         arguments = {name: _to_torch(name, x) for name, x in feeds.items() if name not in extra}
-        exported, model = self._export(arguments, training)
-        self._examples[training] = arguments
+        call = _Call(arguments, [name for name in arguments if arguments[name] is not feeds[name]])
+        exported, model = self._export(call, training)
+        self._examples[training] = call
         leaves = zip(exported.inputs, exported.flatten((), arguments)[0], strict=True)
         arrays = {name: to_array(name, leaf) for name, leaf in leaves}
         arrays = {name: converted(name, array, array.dtype) for name, array in arrays.items()}
@@ -90,8 +97,8 @@ class ModuleSource(Source):
     def save(self, path: AnyPath, external_data: bool | None) -> None:
         if not self._examples:
             raise ValueError("a module is exported for its inputs: call evaluate() before save()")
-        arguments = self._examples.get(False) or self._examples[True]
-        model, weights = for_inference(self._export(arguments, False)[0].model), self.weights()
+        call = self._examples.get(False) or self._examples[True]
+        model, weights = for_inference(self._export(call, False)[0].model), self.weights()
         for name, value in model.graph.initializers.items():
             if (port := Port("weight", name)) in weights:
                 value.const_value = weights.lazily(port, name)
@@ -101,15 +108,17 @@ class ModuleSource(Source):
         tensor: torch.Tensor = getattr(*self._holders[name])
         return tensor
 
-    def _export(self, arguments: dict[str, Any], training: bool) -> tuple[Exported, Model]:
-        leaves, structure = Exported.flatten((), arguments)
+    def _export(self, call: _Call, training: bool) -> tuple[Exported, Model]:
+        leaves, structure = Exported.flatten((), call.arguments)
         flags = tuple(layer.training for layer in self._layers) if training else None
         key, shapes = (structure, flags, self.trained()), [leaf.shape for leaf in leaves]
         for known, exported, model in self._exports:
             if known == key and exported.accepts(shapes):
                 return exported, model
+        place = next((self._tensor(name).device for name in self._holders), "cpu")
+        moved = {name: call.arguments[name].to(place) for name in call.from_numpy}
         with self._in_mode(training):
-            exported = export(self._module, (), arguments)
+            exported = export(self._module, (), call.arguments | moved)
         self._exports.append((key, exported, model_of(exported, self._operators)))
         return self._exports[-1][1:]
 
