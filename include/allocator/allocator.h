@@ -295,7 +295,8 @@ typedef struct allocator_backend {
 } allocator_backend;
 
 /** From now on "NAME:N" is a device, in Python too. The name has up to 32 lower-case letters,
- *  digits and underscores. The table is copied, and its functions must stay for good. */
+ *  digits and underscores. The table is copied, and its functions must stay for good. A process
+ *  can register 64 kinds. */
 ALLOCATOR_API allocator_status allocator_register_backend(const char* name,
                                                           const allocator_backend* backend,
                                                           allocator_device_kind* kind);
