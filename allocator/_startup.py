@@ -53,8 +53,9 @@ def start() -> None:
     if path := os.environ.get(PREFIX + "TRACE"):
         from allocator.tracing._native import Recording
 
-        role = "parent" if os.environ.pop(PREFIX + "TRACE_OWNER", None) else "worker"
-        atexit.register(_end_trace, Recording(allocator.default_arena(), path, role).stop)
+        is_parent = os.environ.pop(PREFIX + "TRACE_OWNER", None)
+        recording = Recording(allocator.default_arena(), path, "parent" if is_parent else "worker")
+        atexit.register(_end_trace, recording.stop)
     if style := os.environ.pop(PREFIX + "REPORT", None):
         # All that the report needs is imported now, before the program's modules can hide it.
         import json

@@ -66,7 +66,7 @@ def from_sdist():
         shutil.rmtree(folder / "clone")
         bounds = folder / "bounds.txt"
         tools = at_lower_bounds(PYPROJECT["build-system"]["requires"])
-        bounds.write_text("\n".join(tools))
+        bounds.write_text("".join(f"{tool}.*\n" for tool in tools))  # there is no setuptools 77.0.0
         oldest_tools = {"PIP_CONSTRAINT": str(bounds), "PIP_BUILD_CONSTRAINT": str(bounds)}
         [sdist] = folder.glob("*.tar.gz")
         pip(folder, "install", "--cache-dir", folder / "cache", sdist, env=oldest_tools)
