@@ -21,12 +21,18 @@ class LastError {
     if (!usable_) return;
     void* previous = pthread_getspecific(key_);
     char* copy = strdup(message);
-    std::free(pthread_setspecific(key_, copy) == 0 ? previous : copy);
+    if (copy == nullptr) copy = no_room_;
+    discard(pthread_setspecific(key_, copy) == 0 ? previous : copy);
   }
 
  private:
+  static void discard(void* message) noexcept {
+    if (message != no_room_) std::free(message);
+  }
+
+  static inline char no_room_[] = "the system refused memory, even for the message of an error";
   pthread_key_t key_{};
-  bool usable_ = pthread_key_create(&key_, std::free) == 0;
+  bool usable_ = pthread_key_create(&key_, discard) == 0;
 };
 
 const LastError last_error;

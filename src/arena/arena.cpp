@@ -181,6 +181,8 @@ Slot Arena::take(Request& request, unsigned shard) {
     try {
       slot = blocks_.take(request, shard);
     } catch (const std::bad_alloc&) {  // of our own tables
+      // GCC 12 drops the store that came before an assignment, even if the call in it throws.
+      slot = {};
       request.refusal = Refusal::system;
     }
     return slot.record != nullptr;
@@ -211,10 +213,14 @@ bool Arena::resize(Span& span, Record& record, Request& request, Client client) 
   } else {
     if (span.address % request.alignment != 0 || size < AddressMap::kCell) return false;
     request.effort = Effort::grow;
-    if (!blocks_.resize(span, request)) {
-      if (request.refusal != Refusal::limit) return false;
-      release_all_idle();
-      if (!blocks_.resize(span, request)) return false;
+    try {
+      if (!blocks_.resize(span, request)) {
+        if (request.refusal != Refusal::limit) return false;
+        release_all_idle();
+        if (!blocks_.resize(span, request)) return false;
+      }
+    } catch (const std::bad_alloc&) {  // of our own tables
+      return false;
     }
   }
   ledger_.count_free(record.client(), old_size);

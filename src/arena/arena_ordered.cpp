@@ -1,4 +1,6 @@
 // The paths of a block in every arena but the host's own.
+#include <new>
+
 #include "arena/arena.hpp"
 #include "base/error.hpp"
 
@@ -6,7 +8,12 @@ namespace allocator::core {
 
 uintptr_t Arena::allocate_ordered(Request& request, Client client) {
   if (request.stream == ALLOCATOR_STREAM_OWN) reject("a new block has no stream of its own yet");
-  const uintptr_t address = ordered_->take(request, client);
+  uintptr_t address = 0;
+  try {
+    address = ordered_->take(request, client);
+  } catch (const std::bad_alloc&) {  // of our own tables
+    request.refusal = Refusal::system;
+  }
   if (address == 0) refuse(request.size, request.refusal);
   ledger_.count_allocation(client, request.size);
   for (Observer* observer : observers_) observer->allocated(address, request, client);
@@ -39,9 +46,10 @@ uintptr_t Arena::allocate_filled(size_t size, size_t alignment, Client client, S
 uintptr_t Arena::reallocate_ordered(uintptr_t address, size_t size, size_t alignment, Client client,
                                     Stream stream) {
   if (stream == ALLOCATOR_STREAM_OWN) reject("a reallocation needs a stream");
-  order_after(address, ALLOCATOR_STREAM_OWN, backend_->capabilities().host_access ? kHost : stream);
   size_t kept;
-  {
+  try {
+    const Stream waiter = backend_->capabilities().host_access ? kHost : stream;
+    order_after(address, ALLOCATOR_STREAM_OWN, waiter);
     const Call call(*this);
     OrderedBlocks::Block& block = find_ordered(address);
     kept = std::min(size, block.size);
@@ -53,10 +61,14 @@ uintptr_t Arena::reallocate_ordered(uintptr_t address, size_t size, size_t align
       tell_resized(address, address, {size, alignment, stream}, block.client);
       return address;
     }
+  } catch (const std::bad_alloc&) {
+    const Call call(*this);
+    refuse(size, Refusal::system);
   }
   const auto copy = [&](uintptr_t to, Stream on) { backend_->copy(to, address, kept, on); };
+  // By reference, which takes no heap memory.
   const uintptr_t moved =
-      size == 0 ? empty_block_ : allocate_filled(size, alignment, client, stream, copy);
+      size == 0 ? empty_block_ : allocate_filled(size, alignment, client, stream, std::cref(copy));
   free(address, stream);
   return moved;
 }

@@ -146,7 +146,7 @@ Range* Heap::place(Request& request, Zone zone, size_t alignment, size_t phase) 
     }
     if (range != nullptr) {
       if (!range->region->damaged) return range;
-      ranges.withdraw(ranges.give_back(range));
+      ranges.set_aside(ranges.give_back(range));
     } else if (request.effort == Effort::reuse) {
       request.refusal = Refusal::would_grow;
       return nullptr;

@@ -90,6 +90,12 @@ Range* Ranges::shrink(Range* range, size_t size) {
   return give_back(split(range, size));
 }
 
+void Ranges::set_aside(Range* hole) noexcept {
+  withdraw(hole);
+  hole->is_hole = true;
+  hole->bin = kSetAside;
+}
+
 unsigned Ranges::bin_of(size_t size) noexcept {
   const unsigned shift = floor_log2(size) - kBinBits;
   return (shift << kBinBits) + static_cast<unsigned>(size >> shift) - (1u << kBinBits);
@@ -139,6 +145,7 @@ void Ranges::insert(Range* hole) noexcept {
 void Ranges::withdraw(Range* hole) noexcept {
   const unsigned bin = hole->bin;
   hole->is_hole = false;
+  if (bin == kSetAside) return;
   Range** link = &bins_[bin];
   while (*link != hole) link = toward(hole, *link);
 

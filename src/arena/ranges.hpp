@@ -54,18 +54,20 @@ class Ranges {
   /// Gives back all but the first `size` bytes, and returns the hole.
   Range* shrink(Range* range, size_t size);
 
-  /// Takes a whole hole.
-  void withdraw(Range* hole) noexcept;
+  /// Keeps take() from a hole, until a neighbour that is given back merges with it.
+  void set_aside(Range* hole) noexcept;
 
  private:
   // Holes are binned by size, 32 bins to a doubling, so most bins hold one at most. Within a bin
   // they form a treap by (size, address), which keeps the fit exact and the worst case logarithmic.
   static constexpr unsigned kBinBits = 5;
   static constexpr unsigned kBinCount = 48 << kBinBits;
+  static constexpr unsigned kSetAside = kBinCount;
 
   static unsigned bin_of(size_t size) noexcept;
   Range* tightest(size_t size) const noexcept;
   void insert(Range* hole) noexcept;
+  void withdraw(Range* hole) noexcept;
   Range* split(Range* range, size_t size) noexcept;
   void merge_with_next(Range* range) noexcept;
 

@@ -17,27 +17,25 @@ constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 constexpr int kRemapDontUnmap = 4;
 constexpr int kMapFixedNoReplace = 0x100000;
 
+constexpr int kMove = MREMAP_MAYMOVE | kRemapDontUnmap;
+
 // Vector kernels read a little past the end of their input, so what follows a block stays readable.
 constexpr size_t kMargin = 64 * KiB;
 
 // From this size on, zeros are seldom all written, so it pays to leave them to the kernel.
 constexpr size_t kLazyZeroSize = 32 * MiB;
 
-bool remap_page(uintptr_t from, uintptr_t to, size_t size) {
-  constexpr int kFlags = MREMAP_MAYMOVE | MREMAP_FIXED | kRemapDontUnmap;
-  return mremap(as_pointer(from), size, size, kFlags, as_pointer(to)) == as_pointer(to);
-}
-
-/// Linux before 5.7 and gVisor refuse, so try it on scratch memory.
+/// Linux before 5.7 and gVisor refuse, so try it on scratch memory. The kernel picks the target,
+/// since one of ours could not safely be unmapped after a failure.
 bool can_move_pages() {
   constexpr size_t kSize = 64 * KiB;
-  void* scratch = mmap(nullptr, 2 * kSize, kReadWrite, kAnonymous, -1, 0);
+  void* scratch = mmap(nullptr, kSize, kReadWrite, kAnonymous, -1, 0);
   if (scratch == MAP_FAILED) return false;
-  auto* bytes = static_cast<volatile char*>(scratch);
-  bytes[0] = 1;
-  const bool moved = remap_page(as_address(scratch), as_address(scratch) + kSize, kSize);
-  const bool works = moved && bytes[kSize] == 1;
-  munmap(scratch, moved ? 2 * kSize : kSize);  // after a failure the target may not be ours
+  *static_cast<volatile char*>(scratch) = 1;
+  void* moved = mremap(scratch, kSize, kSize, kMove, nullptr);
+  const bool works = moved != MAP_FAILED && *static_cast<volatile char*>(moved) == 1;
+  if (moved != MAP_FAILED && moved != scratch) munmap(moved, kSize);
+  munmap(scratch, kSize);
   return works;
 }
 
@@ -118,7 +116,8 @@ bool HostBackend::unmap(Interval addresses) noexcept {
 
 Remap HostBackend::move(uintptr_t from, uintptr_t to) noexcept {
   // One page a call: before Linux 6.17, a move over several mappings fails half done.
-  return remap_page(from, to, kHugePage) ? Remap::done : recover({to, to + kHugePage});
+  void* got = mremap(as_pointer(from), kHugePage, kHugePage, kMove | MREMAP_FIXED, as_pointer(to));
+  return got == as_pointer(to) ? Remap::done : recover({to, to + kHugePage});
 }
 
 Remap HostBackend::renew(Interval addresses) noexcept {

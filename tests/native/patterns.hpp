@@ -1,7 +1,11 @@
 // Blocks that can tell whether anyone else has written to them.
 #pragma once
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <random>
@@ -13,6 +17,7 @@ struct Patterned {
   size_t size = 0;
   uint64_t seed = 0;
   bool every_byte = false;
+  size_t stride = 16384;
 
   void write() const {
     sample(size, [&](unsigned char& byte, size_t offset) { byte = expected(offset); });
@@ -25,24 +30,40 @@ struct Patterned {
     return intact;
   }
 
-  /// Reads every byte, since an earlier block may have written anywhere.
+  /// An earlier block may have written anywhere, so this reads all but the pages that are absent.
   bool is_zero() const {
-    const auto* bytes = reinterpret_cast<const char*>(address);
-    return size == 0 || (bytes[0] == 0 && std::memcmp(bytes, bytes + 1, size - 1) == 0);
+    using namespace allocator::core;
+    const Interval block{address, address + size};
+    if (size < 256 * KiB) return holds_zeros(block);
+    const auto page = static_cast<size_t>(getpagesize());
+    std::array<unsigned char, 512> resident;
+    for (uintptr_t at = align_down(address, page); at < block.end;) {
+      const size_t count = std::min(resident.size(), (block.end - at + page - 1) / page);
+      if (mincore(as_pointer(at), count * page, resident.data()) != 0) return false;
+      for (size_t i = 0; i < count; ++i, at += page) {
+        if ((resident[i] & 1) != 0 && !holds_zeros(block.within({at, at + page}))) return false;
+      }
+    }
+    return true;
   }
 
  private:
+  static bool holds_zeros(allocator::core::Interval range) {
+    const auto* bytes = reinterpret_cast<const char*>(range.begin);
+    return range.empty() || (bytes[0] == 0 && std::memcmp(bytes, bytes + 1, range.size() - 1) == 0);
+  }
+
   /// Never zero, so that a lost page shows.
   unsigned char expected(size_t offset) const {
     return static_cast<unsigned char>(((seed + offset) * 0x9e3779b97f4a7c15 >> 56) | 1);
   }
 
-  /// Unless every byte: both ends, every line of the first 16 KiB, and after that every 16 KiB.
+  /// Unless every byte: both ends, every line of the first 16 KiB, and after that every stride.
   template <typename Visit>
   void sample(size_t count, Visit visit) const {
     auto* bytes = reinterpret_cast<unsigned char*>(address);
     const size_t end = std::min(size, count);
-    for (size_t i = 0; i < end; i += every_byte ? 1 : i < 16384 ? 64 : 16384) visit(bytes[i], i);
+    for (size_t i = 0; i < end; i += every_byte ? 1 : i < 16384 ? 64 : stride) visit(bytes[i], i);
     if (size != 0 && size <= count) visit(bytes[size - 1], size - 1);
   }
 };

@@ -93,7 +93,7 @@ class Model {
     arena_->check(true);
     arena_->trim();
     const allocator_stats stats = arena_->stats();
-    CHECK(stats.reserved_bytes == 0 || flaw_ >= Flaw::refuses);
+    CHECK(stats.reserved_bytes == 0 || flaw_ == Flaw::refuses);
     arena_->release();
     return stats;
   }
