@@ -29,7 +29,6 @@ class Step(NamedTuple):
     seconds: float
     peak_mib: float
     result: str
-    active: str
 
 
 class Ratios(NamedTuple):
@@ -57,7 +56,7 @@ def race(children: dict[str, subprocess.Popen], rounds: int) -> dict[str, Ratios
 
     base, ratios = steps["glibc"], {}
     for name, own in steps.items():
-        peers.require_active(name, own[-1].active)
+        peers.require_active(name, children[name].communicate()[0].strip())
         if [step.result for step in own] != [step.result for step in base]:
             sys.exit(f"{name} changed the results")
         paired = [b.seconds / o.seconds for b, o in zip(base, own, strict=True)]

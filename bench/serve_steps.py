@@ -22,9 +22,8 @@ def main(workload: str, threads: int) -> None:
         result = float(step(int(line)))
         seconds = time.perf_counter() - start
         peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-        print(
-            json.dumps([seconds, peak / 1024, result.hex(), peers.active_allocator()]), flush=True
-        )
+        print(json.dumps([seconds, peak / 1024, result.hex()]), flush=True)
+    print(peers.active_allocator())  # only now, since asking loads modules that would count
 
 
 if __name__ == "__main__":
