@@ -31,7 +31,7 @@ Arena::Call::~Call() {
   arena.lock_.unlock();
   if (finished) {
     Registry::instance().destroy(&arena);
-  } else if (needs_tending) {
+  } else if (needs_tending || Tender::wants_retry()) {
     Registry::instance().wake();
   }
 }

@@ -10,7 +10,6 @@
 #include <cmath>
 
 #include "base/size.hpp"
-#include "base/time_budget.hpp"
 
 namespace allocator::core {
 
@@ -62,6 +61,8 @@ void Tender::start() noexcept {
   const std::lock_guard<std::mutex> guard(mutex_);
   running_ = joinable_ = pthread_create(&thread_, &small_stack, entry, this) == 0 ||
                          pthread_create(&thread_, nullptr, entry, this) == 0;
+  constexpr double kRetryDelay = 0.1;
+  retry_at_ = running_ ? 0 : read_clock() + kRetryDelay;
   pthread_attr_destroy(&small_stack);
   pthread_sigmask(SIG_SETMASK, &previous, nullptr);
 }

@@ -3,8 +3,11 @@
 #include <pthread.h>
 #include <sys/types.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
+
+#include "base/time_budget.hpp"
 
 namespace allocator::core {
 
@@ -19,7 +22,12 @@ class Tender {
 
   /// Has the work done soon, starting the thread if need be.
   void wake() noexcept;
-  /// The same if the thread is running, so that it ends if it is no longer needed.
+  /// Whether the system refused the thread a while ago, so that wake() should try again.
+  static bool wants_retry() noexcept {
+    const double due = retry_at_.load(std::memory_order_relaxed);
+    return due != 0 && read_clock() >= due;
+  }
+  /// As wake() if the thread is running, so that it ends if it is no longer needed.
   void remind() noexcept;
 
   /// Ends the thread and keeps it from starting. Afterwards it starts at the next wake().
@@ -37,6 +45,7 @@ class Tender {
   void join() noexcept;
   void run() noexcept;
 
+  static inline std::atomic<double> retry_at_{0};
   const Work work_;
 
   /// Guards starting and joining. The thread itself never takes it.
