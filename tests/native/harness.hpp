@@ -12,6 +12,11 @@ constexpr bool kIsSanitized = true;
 constexpr bool kIsSanitized = false;
 #endif
 
+/// For the length of a long test, since a sanitizer makes it some ten times slower.
+constexpr unsigned scaled(unsigned count, unsigned divisor = 10) {
+  return kIsSanitized ? (count + divisor - 1) / divisor : count;
+}
+
 inline std::map<std::string, void (*)()>& all_tests() {
   static std::map<std::string, void (*)()> tests;
   return tests;

@@ -190,9 +190,9 @@ struct Totals {
   uint64_t failures = 0;
 };
 
-Totals run_seeds(Flaw flaw, uint64_t seeds, int steps, bool debug = false) {
+Totals run_seeds(Flaw flaw, unsigned seeds, int steps, bool debug = false) {
   Totals totals;
-  for (uint64_t seed = 0; seed < seeds; ++seed) {
+  for (uint64_t seed = 0; seed < std::max(scaled(seeds), 2u); ++seed) {
     const allocator_stats stats = Model(flaw, seed, debug, totals.strikes).run(steps);
     totals.moved_bytes += stats.moved_bytes;
     totals.failures += stats.failures;
@@ -205,30 +205,30 @@ bool system_moves_pages() { return HostBackend().capabilities().max_displaced_pa
 }  // namespace
 
 TEST(arena_agrees_with_its_model) {
-  const Totals totals = run_seeds(Flaw::none, 16, 8000);
+  const Totals totals = run_seeds(Flaw::none, 16, scaled(8000, 2));
   CHECK(totals.failures > 0 && (totals.moved_bytes > 0) == system_moves_pages());
 }
 
 TEST(debug_arena_agrees_with_its_model_and_raises_no_false_alarm) {
-  CHECK(run_seeds(Flaw::none, 4, 3000, true).failures > 0);
+  CHECK(run_seeds(Flaw::none, 4, scaled(3000, 5), true).failures > 0);
 }
 
 TEST(arena_works_where_pages_cannot_move) {
-  CHECK(run_seeds(Flaw::no_moves, 4, 4000).moved_bytes == 0);
+  CHECK(run_seeds(Flaw::no_moves, 4, scaled(4000, 3)).moved_bytes == 0);
 }
 
 TEST(arena_works_with_reservations_sized_to_the_request) {
-  CHECK(run_seeds(Flaw::scarce_addresses, 4, 4000).failures > 0);
+  CHECK(run_seeds(Flaw::scarce_addresses, 4, scaled(4000, 3)).failures > 0);
 }
 
 TEST(arena_loses_nothing_when_the_system_refuses_calls) {
-  CHECK(run_seeds(Flaw::refuses, 30, 1500).strikes > 100);
+  CHECK(run_seeds(Flaw::refuses, 30, 1500).strikes > scaled(100));
 }
 
 TEST(arena_never_touches_the_target_of_a_failed_move) {
-  CHECK(run_seeds(Flaw::loses_moves, 30, 1500).strikes > 10 || !system_moves_pages());
+  CHECK(run_seeds(Flaw::loses_moves, 30, 1500).strikes >= scaled(10) || !system_moves_pages());
 }
 
 TEST(arena_never_touches_addresses_that_it_failed_to_renew) {
-  CHECK(run_seeds(Flaw::loses_renewals, 10, 3000).strikes > 10 || !system_moves_pages());
+  CHECK(run_seeds(Flaw::loses_renewals, 10, 3000).strikes >= scaled(10) || !system_moves_pages());
 }

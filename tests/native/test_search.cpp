@@ -96,9 +96,13 @@ unsigned compare_with_brute_force(unsigned mix, unsigned problems) {
 }  // namespace
 
 TEST(search_agrees_with_brute_force_on_plain_problems) {
-  CHECK(compare_with_brute_force(0, 20'000) > 0);
+  CHECK(compare_with_brute_force(0, scaled(20'000, 30)) > 0);
 }
 
 TEST(search_agrees_with_brute_force_under_every_mix_of_constraints) {
-  for (unsigned mix = 1; mix < 16; ++mix) CHECK(compare_with_brute_force(mix, 2000) > 0);
+  unsigned mixes_with_hard_problems = 0;
+  for (unsigned mix = 1; mix < 16; ++mix) {
+    mixes_with_hard_problems += compare_with_brute_force(mix, scaled(2000, 50)) > 0;
+  }
+  CHECK(mixes_with_hard_problems >= scaled(15));
 }

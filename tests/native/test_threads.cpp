@@ -107,17 +107,17 @@ void in_threads(unsigned count, Work work) {
 TEST(patterns_survive_cross_thread_frees_and_page_moves) {
   Stress stress(ALLOCATOR_NO_LIMIT);
   for (unsigned wave = 0; wave < 4; ++wave) {
-    in_threads(8, [&](unsigned i) { stress.work(8 * wave + i, 15000); });
+    in_threads(8, [&](unsigned i) { stress.work(8 * wave + i, scaled(15000, 20)); });
   }
   allocator_device_info host{sizeof host, 0, 0, 0};
   allocator::check(allocator_device_describe(ALLOCATOR_CPU, &host));
   const allocator_stats stats = stress.finish();
-  CHECK(stats.failures == 0 && (stats.moved_bytes > 100 * MiB || !host.page_moves));
+  CHECK(stats.failures == 0 && (stats.moved_bytes > scaled(100, 20) * MiB || !host.page_moves));
 }
 
 TEST(threads_never_pass_the_limit) {
   Stress stress(40 * MiB);
-  in_threads(8, [&](unsigned i) { stress.work(i, 10000); });
+  in_threads(8, [&](unsigned i) { stress.work(i, scaled(10000)); });
   CHECK(stress.finish().failures > 0);
 }
 
@@ -127,7 +127,7 @@ TEST(children_forked_amid_busy_threads_can_use_the_arena) {
   in_threads(4, [&](unsigned i) {
     for (uint64_t seed = i; i != 0 && !done; seed += 4) stress.work(seed, 200);
     std::mt19937_64 random(i);
-    for (int forks = 0; i == 0 && forks < 40; ++forks) {
+    for (unsigned forks = 0; i == 0 && forks < scaled(40); ++forks) {
       const Patterned inherited = stress.make(random);
       const pid_t child = fork();
       if (child == 0) {

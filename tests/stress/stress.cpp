@@ -1,6 +1,7 @@
 // stress SEED OPERATIONS ROUNDS: 32 threads at a time work on one arena, and end and are replaced.
 // In each round the main thread forks among them, and lowers the limit onto them. Prints as JSON
 // how often each thing happened. The seed fixes each thread's choices, but not their interleaving.
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/wait.h>
 
@@ -208,6 +209,8 @@ class Stress {
 
 int main(int argc, char** argv) {
   CHECK(argc == 4);
+  // Or glibc's 64 MiB for each thread would leave the arena nothing under `ulimit -v`.
+  if (!kIsSanitized) mallopt(M_ARENA_MAX, 1);
   Stress stress(std::stoull(argv[1]), std::stoull(argv[2]), std::stoull(argv[3]));
   stress.run();
   stress.check_and_report();

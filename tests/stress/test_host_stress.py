@@ -1,0 +1,69 @@
+"""Everything at once on 32 threads. The program checks the blocks; these check that it all ran."""
+
+import ctypes
+import json
+import os
+import resource
+
+import pytest
+from flavours import run_program
+from support import GiB, MiB
+
+SEED = int(os.environ.get("ALLOCATOR_TEST_SEED", "1"))
+
+
+def stress(operations, rounds, flavour="plain", **options):
+    output = run_program(flavour, "stress", SEED, operations, rounds, **options).stdout
+    print(output)
+    counts = json.loads(output)
+    assert counts["operations"] >= operations
+    assert counts["cross_thread_frees"] > operations / 50
+    for name in "zeroed", "aligned", "reallocations_in_place", "reallocations_elsewhere":
+        assert counts[name] > operations / 1000, name
+    assert counts["threads"] > 32 * rounds
+    assert counts["forks"] == rounds
+    for name in "trims", "limits", "private_arenas":
+        assert counts[name] > 0, name
+    assert counts["refused_at_limit"] + counts["refused_by_system"] > 0
+    assert (counts["moved_bytes"] > 0) == counts["host_moves_pages"]
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("flavour", "operations", "rounds"),
+    [("plain", 2_000_000, 8), ("address", 400_000, 4), ("thread", 200_000, 4)],
+)
+def test_short_stress(flavour, operations, rounds):
+    assert stress(operations, rounds, flavour)["refused_by_system"] == 0
+
+
+@pytest.mark.full
+def test_full_stress():
+    counts = stress(10**8, 200)
+    assert counts["refused_by_system"] == 0
+    assert counts["limits"] > 100
+    assert counts["most_rss"] < 1 * GiB
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flavour", ["address", "thread"])
+def test_longer_stress_under_a_sanitizer(flavour):
+    stress(2_000_000, 16, flavour)
+
+
+@pytest.mark.parametrize("operations", [1_000_000, pytest.param(10**7, marks=pytest.mark.full)])
+def test_stress_under_ulimit_v(operations):
+    def limit_addresses():
+        resource.setrlimit(resource.RLIMIT_AS, (128 * MiB, 128 * MiB))
+
+    counts = stress(operations, 8, preexec_fn=limit_addresses)
+    assert counts["refused_by_system"] > 0
+    assert not counts["host_moves_pages"]
+
+
+@pytest.mark.parametrize("operations", [1_000_000, pytest.param(10**7, marks=pytest.mark.full)])
+def test_stress_with_huge_pages_off_for_the_process(operations):
+    prctl, set_thp_disable = ctypes.CDLL(None).prctl, 41
+    arguments = [ctypes.c_ulong(value) for value in (1, 0, 0, 0)]
+    counts = stress(operations, 8, preexec_fn=lambda: prctl(set_thp_disable, *arguments))
+    assert (counts["host_has_huge_pages"], counts["most_huge_bytes"]) == (0, 0)

@@ -1,0 +1,29 @@
+import csv
+
+import pytest
+from flavours import run_program
+from support import MiB
+
+#: Phases in which the program goes once through all its sizes.
+CYCLE = 17
+
+
+def assert_flat(rows):
+    """The highest points of the last third are about those of the first."""
+    third = len(rows) // 3
+    for name, margin in ("rss", 1.25), ("metadata", 1.25), ("mappings", 1.4), ("addresses", 1.4):
+        early, late = (max(row[name] for row in part) for part in (rows[:third], rows[-third:]))
+        print(f"{name}: {early} at most early, {late} late")
+        assert late <= margin * early, name
+
+
+@pytest.mark.full
+def test_ten_minutes_of_changing_sizes_leave_the_footprint_flat():
+    output = run_program("plain", "soak", 1, 12 * CYCLE, 600).stdout
+    rows = [{k: int(v) for k, v in row.items()} for row in csv.DictReader(output.splitlines())]
+    assert len(rows) == 12 * CYCLE
+    assert rows[-1]["allocations"] > 30_000_000
+    assert_flat(rows)
+    assert max(row["rss"] for row in rows) < 3 * max(row["live"] for row in rows)
+    assert max(row["metadata"] for row in rows) < 8 * MiB
+    assert max(row["mappings"] for row in rows) < 500
