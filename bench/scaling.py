@@ -221,7 +221,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*", help="run only the jobs with one of them in the name")
     parser.add_argument("--runs", type=int, default=2)
-    parser.add_argument("--allowed", type=float, default=15, help="sorting alone gives 12")
+    parser.add_argument("--allowed", type=float, default=20, help="a sort gives 12, a square 100")
     options = parser.parse_args()
 
     print("| Job | Usual size | Seconds | At ten times | MB | At ten times |\n|---|" + "--:|" * 5)

@@ -36,6 +36,12 @@ def contents(lifetimes):
     return lifetimes.ids, dict(lifetimes.columns), numbers
 
 
+def fresh(path):
+    """Some file systems wait for the disk when a file is written over."""
+    path.unlink(missing_ok=True)
+    return path
+
+
 def check(data, folder):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s)allocator: .* (is not a constraint|is read as two)")
@@ -45,7 +51,7 @@ def check(data, folder):
 
 
 def check_as_file(data, path):
-    path.write_bytes(data)
+    fresh(path).write_bytes(data)
     rows = plain_rows(data.decode("ascii", "replace"))
     try:
         lifetimes = planning.read_csv(path)
@@ -86,7 +92,7 @@ def check_as_size(text, path):
     if len(text) > 30 or re.search(r'["\r\n]', text):
         return
     for cell in (f'"{text}"', text):
-        path.write_text(f"lower,upper,size,note\n0,1,{cell}\n", "utf-8")
+        fresh(path).write_text(f"lower,upper,size,note\n0,1,{cell}\n", "utf-8")
         try:
             lifetimes = planning.read_csv(path)
         except ValueError:
@@ -112,7 +118,7 @@ def meanings(text):
 
 def check_round_trip(lifetimes, path):
     try:
-        planning.write_csv(path, lifetimes)
+        planning.write_csv(fresh(path), lifetimes)
     except ValueError as error:
         assert "would not be read back" in str(error)
         return

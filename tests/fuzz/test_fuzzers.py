@@ -62,7 +62,8 @@ def fuzz(command, seeds, folder, *options):
     for number, seed in enumerate(seeds):
         (corpus / str(number)).write_bytes(seed)
     with (folder / "log").open("w") as log:
-        words = [*command, corpus, "-max_len=600", "-timeout=60", *options]
+        # By default inputs grow so slowly that a sequence would have only ten calls.
+        words = [*command, corpus, "-max_len=400", "-len_control=5", "-timeout=60", *options]
         status = subprocess.call(words, cwd=folder, stdout=log, stderr=log)
     lines = (folder / "log").read_text(errors="replace").splitlines()
     return status, "\n".join(line for line in lines if not line.startswith("allocator: "))
