@@ -41,7 +41,8 @@ def test_the_arena_goes_by_its_own_record_of_a_size(arena):
     """As in numpy/numpy#19663, where an empty array was freed with another size."""
     api = ctypes.PyDLL(None)
     api.PyCapsule_GetPointer.restype = ctypes.POINTER(ctypes.c_void_p)
-    table = api.PyCapsule_GetPointer(ctypes.py_object(np._core._multiarray_umath._ARRAY_API), None)
+    core = np.core if np.__version__.startswith("1.") else np._core
+    table = api.PyCapsule_GetPointer(ctypes.py_object(core._multiarray_umath._ARRAY_API), None)
     with allocator.using(arena):
         assert np.empty((2, 0, 2)).shape == (2, 0, 2)
         capsule = ctypes.py_object.from_address(table[306])

@@ -47,6 +47,19 @@ def test_a_program_that_is_only_hooked_loads_one_binding():
     assert run(*COMMAND, "-c", code).stdout == "_native\n"
 
 
+def test_our_thread_is_gone_when_the_program_forks():
+    """From 3.12 on, Python counts the threads just after a fork, and warns."""
+    code = """if True:
+        import os, numpy
+        numpy.ones(1 << 22)
+        count = lambda: print(len(os.listdir("/proc/self/task")), flush=True)
+        os.register_at_fork(before=count, after_in_parent=count)
+        os.fork()
+    """
+    result = run(*COMMAND, "-c", code, env={"OPENBLAS_NUM_THREADS": "1"})
+    assert (result.stdout, result.stderr) == ("2\n1\n", "")
+
+
 def test_sources_that_are_not_built_say_so(tmp_path):
     shutil.copytree(
         ROOT / "allocator", tmp_path / "allocator", ignore=shutil.ignore_patterns("*.so", "*.pyc")

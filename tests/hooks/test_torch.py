@@ -13,7 +13,8 @@ def test_our_declared_layout_is_that_of_the_installed_headers(tmp_path):
     includes = f"-I{ROOT / 'src'}", f"-isystem{home / 'include'}"
     linking = f"-L{home / 'lib'}", "-lc10", f"-Wl,-rpath,{home / 'lib'}"
     program = tmp_path / "layout"
-    run("g++", "-std=c++20", *includes, TESTS / "hooks/c10_layout.cpp", *linking, "-o", program)
+    dialect = "-std=c++20", f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"
+    run("g++", *dialect, *includes, TESTS / "hooks/c10_layout.cpp", *linking, "-o", program)
     run(program)
 
 
@@ -66,7 +67,7 @@ def test_shared_memory_leaves_the_arena(arena):
 def test_save_load_resize_and_clone(installed):
     tensor, file = torch.arange(100_000), io.BytesIO()
     torch.save({"tensor": tensor, "empty": torch.empty(0, 3)}, file)
-    loaded = torch.load(io.BytesIO(file.getvalue()))
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert loaded["empty"].shape == (0, 3)
     assert torch.equal(loaded["tensor"], tensor)
     assert torch.equal(tensor.clone().resize_(900_000)[:100_000], tensor)

@@ -30,8 +30,9 @@ def run_lines(text):
     # A line that is indented, or follows a backslash, goes on with the one before.
     for line in re.sub(r"\\\n|\n +", " ", text).splitlines():
         if words := shlex.split(line, comments=True):
-            assert words[0] in PROGRAMS, f"nothing runs {line!r}: see tests/manual"
-            PROGRAMS[words[0]](*words[1:])
+            program = words[0].removeprefix(".venv/bin/")
+            assert program in PROGRAMS, f"nothing runs {line!r}: see tests/manual"
+            PROGRAMS[program](*words[1:])
 
 
 def allocator(command, *words):
@@ -67,8 +68,13 @@ def pip(verb, target):
     assert set(re.findall(r"\w+", extras)) <= project.get("optional-dependencies", {}).keys()
 
 
+def pytest(*words):
+    """It must select some tests, which run where they belong."""
+    run(sys.executable, "-m", "pytest", "--collect-only", "-q", *words, cwd=ROOT)
+
+
 def micromamba(*words):
     run("micromamba", *words, "--yes")
 
 
-PROGRAMS = {program.__name__: program for program in (allocator, make, pip, micromamba)}
+PROGRAMS = {program.__name__: program for program in (allocator, make, pip, pytest, micromamba)}

@@ -47,6 +47,13 @@ def test_it_runs_compares_and_plans(install):
     allocator(environment, "replay trace.csv --simulate")
 
 
+@pytest.mark.parametrize("program", [["-c", "import numpy"], ["-m", "numpy.f2py", "-v"]])
+def test_it_runs_in_the_unbuilt_checkout_that_it_came_from(program):
+    command = installations.from_git() / "bin/allocator", "run", "--json", *program
+    report = json.loads(run(*command, cwd=installations.repository()).stderr)
+    assert report["hooks"]["numpy"] == "hooked"
+
+
 @pytest.mark.parametrize("install", WAYS)
 def test_the_c_program_builds_against_it(install):
     environment = install()

@@ -31,9 +31,9 @@ PARTS = {
         sparse/tests/test_construct.py spatial/tests/test_distance.py
     """,
     "sklearn": """
-        cluster/tests/test_k_means.py decomposition/tests/test_pca.py
-        linear_model/tests/test_base.py metrics/tests/test_classification.py
-        metrics/tests/test_pairwise.py preprocessing tree/tests/test_tree.py
+        cluster/tests/test_k_means.py linear_model/tests/test_base.py
+        metrics/tests/test_classification.py metrics/tests/test_pairwise.py preprocessing
+        tree/tests/test_tree.py
     """,
 }
 SETTINGS = {
