@@ -12,6 +12,7 @@
 #include "allocator/allocator.hpp"
 #include "harness.hpp"
 #include "patterns.hpp"
+#include "vendor.hpp"
 
 using allocator::Arena;
 using namespace allocator::core;
@@ -144,6 +145,50 @@ TEST(children_forked_amid_busy_threads_can_use_the_arena) {
     done = true;
   });
   stress.finish();
+}
+
+TEST(threads_share_an_arena_that_follows_stream_order) {
+  const allocator_backend table = Vendor::table();
+  allocator_device_kind kind;
+  allocator::check(allocator_register_backend("vendor", &table, &kind));
+  {
+    const Arena arena(ALLOCATOR_DEVICE(kind, 0));
+    arena.set_limit(6 * MiB);
+    std::atomic<int> refusals{0};
+    in_threads(4, [&](unsigned seed) {
+      std::mt19937_64 random(seed);
+      const auto stream = [&] { return as_pointer(random() % 4); };
+      std::array<Patterned, 16> blocks;
+      for (unsigned step = 0; step < scaled(5000); ++step) {
+        Patterned& block = blocks[random() % blocks.size()];
+        void* address = as_pointer(block.address);
+        const size_t size = 1 + random_size(random, 21);
+        if (allocator_reallocate(arena.handle(), size, 0, stream(), &address) != ALLOCATOR_OK) {
+          CHECK(contains(allocator_last_error(), "cannot allocate"));
+          ++refusals;
+          continue;
+        }
+        block.address = as_address(address);
+        CHECK(block.is_intact(size));
+        block = {block.address, size, random()};
+        block.write();
+        const auto record = step % 2 ? allocator_record_stream : allocator_record_work;
+        allocator::check(record(arena.handle(), address, stream()));
+        // The arena lets go of its lock while this waits.
+        allocator::check(allocator_order_after(arena.handle(), address, ALLOCATOR_STREAM_OWN,
+                                               ALLOCATOR_STREAM_UNKNOWN));
+        if (step % 200 == 0) arena.trim();
+      }
+      for (const Patterned& block : blocks) {
+        CHECK(block.is_intact());
+        allocator_free(arena.handle(), as_pointer(block.address), stream());
+      }
+    });
+    const allocator_stats stats = arena.stats();
+    CHECK(refusals > 0 && stats.failures == static_cast<uint64_t>(refusals));
+    CHECK(stats.live_bytes == 0 && stats.faults == 0 && stats.peak_reserved_bytes <= 6 * MiB);
+  }
+  CHECK(Vendor::regions == 0 && Vendor::events == 0);
 }
 
 TEST(trim_and_exhaustion_drain_the_cache_of_a_sleeping_thread) {

@@ -1,8 +1,7 @@
 // failing_calls SUBJECT CALL (once | onward) [unmapped | taken]: runs a job with the Nth call
 // failing, each N in a process of its own, until a run makes fewer calls. Prints how many there
 // were.
-#include <sys/mman.h>
-
+#include "../native/vendor.hpp"
 #include "allocator/allocator.hpp"
 #include "job.hpp"
 #include "process.hpp"
@@ -12,45 +11,6 @@ using namespace allocator::core;
 namespace {
 
 constexpr int kNothingFailed = 77;
-
-/// A vendor's memory on which work is always pending until it is waited for.
-struct Vendor {
-  static inline long regions = 0, events = 0;
-
-  static allocator_backend table() {
-    allocator_backend table{};
-    table.struct_size = sizeof table;
-    table.device_count = 1;
-    table.allocate = [](void*, int, size_t size, void** memory) {
-      *memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      madvise(*memory, size, MADV_HUGEPAGE);
-      regions += *memory != MAP_FAILED;
-      return *memory != MAP_FAILED ? 0 : 1;
-    };
-    table.free = [](void*, int, void* memory, size_t size) {
-      munmap(memory, size);
-      --regions;
-    };
-    table.copy = [](void*, int, void* to, const void* from, size_t size, allocator_direction,
-                    allocator_stream) {
-      std::memcpy(to, from, size);
-      return 0;
-    };
-    table.zero = [](void*, int, void* memory, size_t size, allocator_stream) {
-      std::memset(memory, 0, size);
-      return 0;
-    };
-    table.synchronize = [](void*, int) { return 0; };
-    table.record_event = [](void*, int, allocator_stream, void** event) {
-      *event = &++events;
-      return 0;
-    };
-    table.query_event = [](void*, int, void*, int* passed) { return *passed = 0; };
-    table.wait_event = [](void*, int, void*, allocator_stream) { return 0; };
-    table.destroy_event = [](void*, int, void*) { --events; };
-    return table;
-  }
-};
 
 /// Null if memory is lacking.
 allocator_arena* try_to_create(std::string_view subject) {
