@@ -132,7 +132,7 @@ class Arena {
   // For the registry, which holds its own lock:
   double tend(double now) noexcept;
   void retire(ThreadCache& cache) noexcept;
-  void close() noexcept;
+  bool close() noexcept;
   void before_fork() noexcept;
   void after_fork(bool in_child) noexcept;
   void report_at_exit(bool leaks) noexcept;

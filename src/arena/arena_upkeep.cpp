@@ -212,12 +212,15 @@ void Arena::retire(ThreadCache& cache) noexcept {
 }
 
 /// Blocks that are still live are freed under the lock from here on, so the last can end the arena.
-void Arena::close() noexcept {
+/// False if some cache could not be reached, so that nobody can tell which block is the last.
+bool Arena::close() noexcept {
   const std::lock_guard<Lock> guard(lock_);
   caches_.pause(this);
   for (ThreadCache* cache : caches_) drain(*cache);
+  const bool reached_all = caches_.are_all_paused();
   caches_.disown();
   caching_ = false;
+  return reached_all;
 }
 
 /// Idle pages are released rather than shared: neither process could reuse them without a copy, and

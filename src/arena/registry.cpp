@@ -68,13 +68,14 @@ void Registry::forget_defaults(Vendor vendor) {
 }
 
 void Registry::close(Arena* arena) noexcept {
+  bool may_end;
   {
     const std::lock_guard<std::mutex> guard(mutex_);
-    arena->close();
+    may_end = arena->close();
   }
   arena->trim();  // may wait for a device, which must not hold up every other arena
   const Arena::Call call(*arena);
-  arena->closed_ = true;
+  arena->closed_ = may_end;
 }
 
 void Registry::destroy(Arena* arena) noexcept {

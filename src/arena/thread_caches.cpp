@@ -48,7 +48,7 @@ void ThreadCaches::pause(const Arena* arena) noexcept {
   paused_count_ = own != caches_.end() ? 1 : 0;
   if (own != caches_.end()) std::iter_swap(own, caches_.begin());
   for (ThreadCache* cache : caches_) cache->open_to_.store(nullptr, std::memory_order_relaxed);
-  if (end() == caches_.end() || !membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) return;
+  if (are_all_paused() || !membarrier(MEMBARRIER_CMD_PRIVATE_EXPEDITED)) return;
 
   for (const ThreadCache* cache : caches_) {
     for (int tries = 0; cache->busy_.load(std::memory_order_acquire); ++tries) {

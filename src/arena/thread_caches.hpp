@@ -27,6 +27,7 @@ class ThreadCaches {
   void resume() noexcept;
   auto begin() const noexcept { return caches_.begin(); }
   auto end() const noexcept { return caches_.begin() + paused_count_; }
+  bool are_all_paused() const noexcept { return end() == caches_.end(); }
 
   /// Leaves the paused caches to their threads, paused for good.
   void disown() noexcept;

@@ -1,6 +1,8 @@
 // failing_calls SUBJECT CALL (once | onward) [unmapped | taken]: runs a job with the Nth call
 // failing, each N in a process of its own, until a run makes fewer calls. Prints how many there
 // were.
+#include <thread>
+
 #include "../native/vendor.hpp"
 #include "allocator/allocator.hpp"
 #include "job.hpp"
@@ -105,7 +107,27 @@ size_t try_idling() {
   return failed;
 }
 
+/// Blocks must outlive the last reference, even if their thread's cache cannot be reached then.
+size_t try_outliving() {
+  allocator_arena* arena;
+  allocator::check(allocator_arena_create(ALLOCATOR_CPU, nullptr, &arena));
+  std::array<Patterned, 20> blocks;
+  for (Patterned& block : blocks) {
+    void* address;
+    allocator::check(allocator_allocate(arena, 999, 0, nullptr, &address));
+    block = {as_address(address), 999, as_address(address)};
+    block.write();
+  }
+  std::thread(allocator_arena_release, arena).join();
+  for (const Patterned& block : blocks) {
+    CHECK(block.is_intact());
+    allocator_free(arena, as_pointer(block.address), nullptr);
+  }
+  return injection::stop();
+}
+
 size_t try_subject(std::string_view subject) {
+  if (subject == "outliving") return try_outliving();
   if (subject == "idling") return try_idling();
   if (subject == "planner") return try_the_planner();
   return subject == "probe" ? try_the_probe() : try_an_arena(subject);

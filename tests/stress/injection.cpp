@@ -1,6 +1,8 @@
 #include "injection.hpp"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -18,6 +20,7 @@ decltype(mremap) __real_mremap;
 decltype(madvise) __real_madvise;
 decltype(mprotect) __real_mprotect;
 decltype(munmap) __real_munmap;
+decltype(syscall) __real_syscall;
 decltype(aligned_alloc) __real_aligned_alloc;
 decltype(strdup) __real_strdup;
 }
@@ -108,6 +111,12 @@ int __wrap_pthread_create(pthread_t* thread, const pthread_attr_t* attributes,
                           void* (*entry)(void*), void* context) {
   if (fails("pthread_create")) return EAGAIN;
   return __real_pthread_create(thread, attributes, entry, context);
+}
+
+/// The library makes no call with more than three arguments this way.
+long __wrap_syscall(long number, long first, long second, long third) {
+  if (number == SYS_membarrier && fails("membarrier")) return -1;
+  return __real_syscall(number, first, second, third);
 }
 
 void* __wrap_aligned_alloc(size_t alignment, size_t size) {

@@ -28,6 +28,11 @@ def test_a_call_that_fails_after_unmapping_its_target_harms_nobody(call, mode, t
     assert calls_made("host", call, mode, target) > 0
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_blocks_outlive_their_arena_although_membarrier_fails(mode):
+    assert calls_made("outliving", "membarrier", mode) > 0
+
+
 def test_idle_memory_goes_back_although_its_thread_could_not_start_at_first():
     assert calls_made("idling", "pthread_create", "onward") > 0
 
