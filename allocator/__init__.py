@@ -5,8 +5,8 @@ import typing as _typing
 
 try:
     from allocator import hooks
-except ImportError as error:
-    if "_native" not in str(error):
+except ImportError as _error:
+    if "_native" not in str(_error):
         raise
     raise ImportError(
         f"{__path__[0]} holds allocator's sources, which are not built: start Python from another "
