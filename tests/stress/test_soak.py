@@ -1,4 +1,5 @@
 import csv
+from statistics import fmean
 
 import pytest
 from flavours import run_program
@@ -9,11 +10,11 @@ CYCLE = 17
 
 
 def assert_flat(rows):
-    """The highest points of the last third are about those of the first."""
+    """On average the last third is like the first. Both have whole cycles, so the same sizes."""
     third = len(rows) // 3
-    for name, margin in ("rss", 1.25), ("metadata", 1.25), ("mappings", 1.4), ("addresses", 1.4):
-        early, late = (max(row[name] for row in part) for part in (rows[:third], rows[-third:]))
-        print(f"{name}: {early} at most early, {late} late")
+    for name, margin in ("rss", 1.15), ("metadata", 1.2), ("mappings", 1.3), ("addresses", 1.3):
+        early, late = (fmean(row[name] for row in part) for part in (rows[:third], rows[-third:]))
+        print(f"{name}: {early:.0f} at first, {late:.0f} at last")
         assert late <= margin * early, name
 
 
