@@ -14,7 +14,7 @@ NATIVE := $(shell find allocator bench examples include src tests -name build -p
 	\( -name '*.[ch]' -o -name '*.[ch]pp' \) -print)
 CYTHON := $(shell find allocator examples -name '*.pyx' -o -name '*.pxd')
 
-.PHONY: demo build test test-full test-clients test-migraphx test-gpu lint format bench clean
+.PHONY: demo build test test-full test-clients test-migraphx test-gpu stress lint format bench clean
 
 demo: build
 	$(BIN)/allocator compare --repeat 3 examples/option_prices.py
@@ -25,7 +25,11 @@ test: build $(VENV)/.tools
 	$(BIN)/pytest --numprocesses 2
 
 test-full: test test-migraphx
-	$(BIN)/pytest -m full --timeout 3600
+	$(BIN)/pytest -m full --timeout 3600 --numprocesses 2 --dist worksteal
+
+# ALLOCATOR_TEST_SEED picks another run.
+stress: build $(VENV)/.tools
+	$(BIN)/pytest -m full --timeout 3600 -s tests/stress/test_host_stress.py::test_full_stress
 
 # The GPU builds of PyTorch and CuPy, on the simulator. They take 6 GB, in their own environment.
 test-clients: build $(CLIENTS)/.tools
@@ -69,12 +73,14 @@ format: $(VENV)/.tools
 # see docs/benchmarks.md.
 bench: FIND_PEERS = $(if $(PEERS),--peers=$(PEERS))
 bench: build $(VENV)/.tools
+	$(BIN)/python -m compileall -q allocator  # as pip would; compiling at each start costs memory
 	$(BIN)/pytest bench --timeout 0 $(FIND_PEERS)
 	$(BIN)/python bench/footprint.py $(FIND_PEERS)
 	$(BIN)/python bench/replay.py bench/traces
 	$(BIN)/python bench/gpu.py bench/traces
 	$(BIN)/python bench/programs.py $(FIND_PEERS)
 	$(BIN)/python bench/plans.py $(if $(DATA),--data=$(DATA))
+	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/train.py
 	$(BIN)/python bench/train.py --ragged --no-memory --models distilbert gpt2 \
 		--contenders planned:dnnl+cpu
