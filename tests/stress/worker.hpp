@@ -23,14 +23,20 @@ struct Place {
 using Shelf = std::array<Place, 2048>;
 
 /// An operation is an allocation, a reallocation or a free that succeeded.
-#define STRESS_COUNTERS(X)                                                                \
-  X(operations)                                                                           \
-  X(cross_thread_frees)                                                                   \
-  X(zeroed)                                                                               \
-  X(aligned)                                                                              \
-  X(reallocations_in_place)                                                               \
-  X(reallocations_elsewhere) X(trims) X(refused_at_limit) X(refused_by_system) X(threads) \
-      X(private_arenas) X(limits) X(forks)
+#define STRESS_COUNTERS(X)   \
+  X(operations)              \
+  X(cross_thread_frees)      \
+  X(zeroed)                  \
+  X(aligned)                 \
+  X(reallocations_in_place)  \
+  X(reallocations_elsewhere) \
+  X(trims)                   \
+  X(refused_at_limit)        \
+  X(refused_by_system)       \
+  X(threads)                 \
+  X(private_arenas)          \
+  X(limits)                  \
+  X(forks)
 
 struct Counts {
 #define X(name) uint64_t name = 0;
