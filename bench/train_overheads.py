@@ -5,7 +5,7 @@ import time
 import warnings
 
 import torch
-from workloads import models
+import train_models
 
 from allocator import training
 
@@ -46,7 +46,7 @@ def fallback(layers, retry):
 
 
 def new_shape(name):
-    module, batch = models.make(name)
+    module, batch = train_models.make(name)
     module = training.PlannedModule(module, fallback=False)
 
     def step(*inputs):
@@ -70,5 +70,5 @@ def new_shape(name):
 if __name__ == "__main__":
     for layers, retry in (1, False), (500, False), (500, True):
         fallback(layers, retry)
-    for name in models.NAMES[1:]:
+    for name in train_models.NAMES[1:]:
         new_shape(name)

@@ -10,8 +10,8 @@ import sys
 import time
 
 import torch
+import train_models
 from train_steps import in_pytorch
-from workloads import models
 
 from allocator import training
 from allocator.training._program.workspace import Execution
@@ -54,7 +54,7 @@ def our_split(trainer, feeds):
 def main(names):
     torch.set_num_threads(1)
     for name in names:
-        module, batch = models.make(name)
+        module, batch = train_models.make(name)
         trainer = training.Trainer(copy.deepcopy(module), providers=["dnnl", "cpu"])
         feeds = dict(zip(inspect.signature(module.forward).parameters, batch, strict=True))
         step = in_pytorch(module)
@@ -72,4 +72,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or models.NAMES)
+    main(sys.argv[1:] or train_models.NAMES)

@@ -7,7 +7,7 @@ import sys
 import time
 
 import torch
-from workloads import models
+import train_models
 
 import allocator
 from allocator import training
@@ -65,7 +65,7 @@ def main(contender, name, threads, *options):
     if contender == "arena" or "count" in options:
         allocator.install()
         arena.idle_delay = None  # it would give its pages back while the others take their turns
-    module, batch = models.make(name)
+    module, batch = train_models.make(name)
     state = 2 * sum(parameter.nbytes for parameter in module.parameters())
     lasting, facts, step = arena.stats().live_bytes + state, {}, None
     print("ready", flush=True)

@@ -50,7 +50,7 @@ def test_a_model_trains_as_in_pytorch_from_one_export_over_changing_shapes(name)
 @full
 @pytest.mark.parametrize("name", ["mlp", "resnet18", "distilbert", "gpt2"])
 def test_a_full_size_model_matches_pytorch_and_passes_the_comparison_with_dropout(name):
-    make = runpy.run_path(str(ROOT / "bench/workloads/models.py"))["make"]
+    make = runpy.run_path(str(ROOT / "bench/train_models.py"))["make"]
     eager, batch = make(name, dropout=0)
     planned = training.PlannedModule(copy.deepcopy(eager), fallback=False)
     losses = []

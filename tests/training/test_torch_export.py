@@ -61,7 +61,7 @@ def test_text_model_exports_without_a_mask_and_with_its_ids_as_labels(name, opti
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["mlp", "resnet18", "distilbert", "gpt2"])
 def test_benchmark_model_exports_for_other_sizes(name):
-    make = runpy.run_path(ROOT / "bench" / "workloads" / "models.py")["make"]
+    make = runpy.run_path(ROOT / "bench" / "train_models.py")["make"]
     module, batch = make(name, dropout=0.0)
     smaller = [x[:2, :9] if x.ndim == 2 and not x.is_floating_point() else x[:2] for x in batch]
     assert_same(export(module, batch, {}), module, *smaller)
