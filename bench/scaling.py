@@ -212,9 +212,11 @@ def peak_megabytes() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1.024e-3
 
 
-def least_cost(name: str, count: int, runs: int) -> Cost:
+def cost_of(name: str, count: int, runs: int) -> Cost:
+    """Noise adds time, but hides memory: a run may reuse pages that the process already had."""
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        return min(pool.starmap(measure, [(name, count)] * runs, chunksize=1))
+        costs = pool.starmap(measure, [(name, count)] * runs, chunksize=1)
+    return Cost(min(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
 
 
 def main() -> int:
@@ -229,7 +231,7 @@ def main() -> int:
     for name, (usual, _) in JOBS.items():
         if options.words and not any(word in name for word in options.words):
             continue
-        small, large = (least_cost(name, count, options.runs) for count in (usual, 10 * usual))
+        small, large = (cost_of(name, count, options.runs) for count in (usual, 10 * usual))
         slower = large.seconds / max(small.seconds, LEAST_SECONDS)
         larger = large.megabytes / max(small.megabytes, LEAST_MB)
         cells = f"{small.seconds:.3f} | {slower:.1f}x | {small.megabytes:.0f} | {larger:.1f}x"
