@@ -34,17 +34,29 @@ def test_a_program_in_the_checkout_gets_the_package_that_hooked_it():
     assert run(*COMMAND, "-c", code, cwd=ROOT).stdout == "hooked\n"
 
 
-def test_a_program_that_is_only_hooked_loads_one_binding():
+def test_a_program_that_is_only_hooked_loads_one_binding(tmp_path):
     """Each costs memory, which a small program notices."""
     code = """if True:
         import sys
         files = [getattr(m, "__file__", "") for n, m in sys.modules.items() if "allocator" in n]
         print(*(file.split("/")[-1].split(".")[0] for file in files if file.endswith(".so")))
         import allocator
-        assert set(allocator.__all__) <= set(dir(allocator))
-        from allocator import *
+        # All at once: a later import could meet a fork, or the end of the interpreter.
+        assert set(allocator.__all__) <= vars(allocator).keys()
+        import numpy
+        with allocator.using(allocator.Arena()) as arena:
+            numpy.ones(1000)
+        assert arena.stats().allocations > 0 and allocator.hooks.status()["numpy"].state == "hooked"
     """
-    assert run(*COMMAND, "-c", code).stdout == "_native\n"
+    assert run(*COMMAND, "-c", code, cwd=tmp_path).stdout == "_native\n"
+
+
+def test_a_program_with_no_options_keeps_its_own_allocator_module(tmp_path):
+    (tmp_path / "allocator.py").write_text("mark = 'local'")
+    code = (
+        "import allocator, numpy; print(allocator.mark, numpy._core.multiarray.get_handler_name())"
+    )
+    assert run(*COMMAND, "-c", code, cwd=tmp_path).stdout == "local allocator\n"
 
 
 def test_our_thread_is_gone_when_the_program_forks():

@@ -11,8 +11,15 @@ sys.path[:] = [entry for entry in sys.path if entry != folder]
 
 if os.environ.get("ALLOCATOR_RUN_PYTHON") == sys.prefix + " " + sys.version:
     loaded = set(sys.modules)
+    from importlib import util
+
+    # The hooks need little of the package, and the rest would cost a small program most of a MiB.
+    package = os.path.normpath(folder + "/../..")
+    spec = None if "allocator" in loaded else util.find_spec("allocator")
+    if spec and spec.origin == package + "/__init__.py":
+        sys.modules["allocator"] = util.module_from_spec(spec)
     # For a copy of the package that was found through the working directory.
-    sys.path.append(os.path.normpath(folder + "/../../.."))
+    sys.path.append(os.path.normpath(package + "/.."))
     try:
         from allocator import _startup
     finally:
