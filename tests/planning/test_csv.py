@@ -119,6 +119,8 @@ def test_a_number_that_may_have_spilled_gets_a_warning(read):
         "lower,upper,size,alignment\n0,3,16,128\n0,3,8,\n",
         "lower,upper,size,alignment\n0,3,16, 128\n5,100,256\n",
         "lower,upper,size,id\n0,3,16,001\n",
+        "id,lower,upper,size,alias\nb,0,3,16,007\n007,0,3,512,\n",
+        "lower,upper,size,layer\n0,3,16,001\n0,3,4096,002\n",
         'lower,upper,size,layer\n0,3,16,"001"\n',
     ],
 )
