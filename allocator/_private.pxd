@@ -16,7 +16,7 @@ cdef extern from "hooks/hooks.h" nogil:
     allocator_status allocator_private_hold_thread(void** thread)
     void allocator_private_release_thread(void* thread)
     allocator_status allocator_private_route_thread(
-        void* thread, allocator_arena* arena, uint32_t clients)
+        void* thread, allocator_arena* arena, uint32_t client)
     bint allocator_private_is_routed(uint32_t client)
     allocator_status allocator_private_attach_numpy(void* previous, void** handler)
     void allocator_private_name_numpy_handler(bint ours)

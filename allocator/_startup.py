@@ -19,10 +19,10 @@ PREFIX = "ALLOCATOR_RUN_"
 
 
 class Settings(NamedTuple):
-    frameworks: str | None
-    limit: str | None
-    idle_delay: float | None
-    huge_pages: bool
+    frameworks: str | None = None
+    limit: str | None = None
+    idle_delay: float | None = None
+    huge_pages: bool = True
 
     def install(self) -> None:
         names = None if self.frameworks is None else self.frameworks.replace(",", " ").split()
@@ -49,7 +49,15 @@ def ask_for_trace(path: Path) -> dict[str, str]:
 
 
 def start() -> None:
-    Settings.from_environment().install()
+    """The package's `__init__` may not have run yet. With no options given, it is not needed."""
+    settings = Settings.from_environment()
+    is_debug = os.environ.get("ALLOCATOR_DEBUG") == "1"
+    is_watched = is_debug or any(PREFIX + name in os.environ for name in ("TRACE", "REPORT"))
+    if is_watched or settings != Settings():
+        _finish_importing()
+    settings.install()
+    if is_debug:
+        _check_forked_workers(allocator.default_arena())
     if path := os.environ.get(PREFIX + "TRACE"):
         from allocator.tracing._native import Recording
 
@@ -67,20 +75,46 @@ def start() -> None:
 def give_way_to_the_program(imported: set[str]) -> None:
     """A program's own `token.py` hides the standard one, unless that has been imported already."""
     script = Path(sys.argv[0])
-    if sys.flags.safe_path:
-        return
-    folder = script if script.is_dir() else script.resolve().parent  # "-m" and "-c" give "."
     with contextlib.suppress(OSError):
+        folder = script if script.is_dir() else script.resolve().parent  # "-m" and "-c" give "."
         is_our_checkout = (folder / "allocator" / "_startup.py").exists()
-        for name in imported:
+        if is_our_checkout and not sys.flags.safe_path:
+            _finish_importing()
+        for name in () if sys.flags.safe_path else imported:
             place = folder.joinpath(*name.split("."))
             is_hidden = place.with_suffix(".py").exists() or (place / "__init__.py").exists()
             if not is_hidden or (is_our_checkout and name.partition(".")[0] == "allocator"):
                 continue
-            if name == "allocator":
+            if name == "allocator" and _is_imported():
                 # CuPy's hook needs it later, when the package's name leads elsewhere.
                 importlib.import_module("allocator.hooks._native_gpu")
             del sys.modules[name]
+    if not _is_imported():
+        # The program's own `import allocator` is then an ordinary one, and the hooks follow it.
+        sys.modules.pop("allocator", None)
+        vars(allocator)["__getattr__"] = lambda name: getattr(__import__("allocator"), name)
+
+
+def _is_imported() -> bool:
+    return "__all__" in vars(allocator)
+
+
+def _finish_importing() -> None:
+    spec = allocator.__spec__
+    if not _is_imported() and spec is not None and spec.loader is not None:
+        spec.loader.exec_module(allocator)
+
+
+def _check_forked_workers(arena: "allocator.Arena") -> None:
+    """They end with `os._exit`, which skips the check that the core makes at exit."""
+    from multiprocessing import util
+
+    util.register_after_fork(_check, lambda _: util.Finalize(None, _check, [arena], exitpriority=0))
+
+
+def _check(arena: "allocator.Arena") -> None:
+    with contextlib.suppress(allocator.MisuseError):  # printed already
+        arena.check()
 
 
 def _end_trace(stop: Callable[[], None]) -> None:
@@ -94,8 +128,7 @@ def _report(
     describe: Callable[["allocator.Stats"], str], arena: "allocator.Arena", process: int
 ) -> None:
     if os.getpid() == process:
-        with contextlib.suppress(allocator.MisuseError):  # printed already; this has them counted
-            arena.check()
+        _check(arena)  # so that faults are counted
         print(describe(arena.stats()), file=sys.__stderr__)
 
 

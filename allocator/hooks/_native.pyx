@@ -42,10 +42,10 @@ cdef class Thread:
     def __dealloc__(self):
         core.allocator_private_release_thread(self.thread)
 
-    def route(self, arena, frameworks):
+    def route(self, arena, framework):
         cdef uintptr_t handle = 0 if arena is None else arena.handle
         check(core.allocator_private_route_thread(
-            self.thread, <capi.allocator_arena*>handle, to_bits(frameworks)))
+            self.thread, <capi.allocator_arena*>handle, clients[framework]))
 
 
 def is_routed(framework):

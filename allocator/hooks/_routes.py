@@ -46,7 +46,9 @@ class _Scopes:
                 self._route_to_innermost()
 
     def _route_to_innermost(self) -> None:
-        self._thread.route(*next(reversed(self._open.values()), (None, frozenset())))
+        innermost = {name: arena for arena, names in [*self._open.values()] for name in names}
+        for name in _frameworks.ON_HOST:
+            self._thread.route(innermost.get(name), name)
 
 
 _this_thread = threading.local()

@@ -250,11 +250,13 @@ void Arena::report_at_exit(bool leaks) noexcept {
   if (!debug_) return;
   const std::lock_guard<Lock> guard(lock_);
   if (debugger_ != nullptr) debugger_->inspect_all();
-  if (!leaks || ledger_.live_blocks() == 0) return;
-  faults_.report([&] {
-    const std::string lines = describe_leaks();
-    return lines.substr(0, lines.size() - 1);
-  });
+  if (leaks && ledger_.live_blocks() != 0) {
+    faults_.report([&] {
+      const std::string lines = describe_leaks();
+      return lines.substr(0, lines.size() - 1);
+    });
+  }
+  faults_.print_unshown();
 }
 
 }  // namespace allocator::core

@@ -1,5 +1,6 @@
 #include "arena/faults.hpp"
 
+#include <cinttypes>
 #include <cstdio>
 #include <utility>
 
@@ -24,6 +25,11 @@ std::string Faults::take_messages() {
   if (fresh > kMostShown) messages_ += "and " + std::to_string(fresh - kMostShown) + " more\n";
   taken_ = count_;
   return std::exchange(messages_, {});
+}
+
+void Faults::print_unshown() const noexcept {
+  if (count_ - taken_ <= kMostShown) return;
+  std::fprintf(stderr, "allocator: and %" PRIu64 " more\n", count_ - taken_ - kMostShown);
 }
 
 }  // namespace allocator::core

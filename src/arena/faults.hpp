@@ -22,6 +22,9 @@ class Faults {
   /// The messages since the last call, one a line.
   std::string take_messages();
 
+  /// Says how many of those were only counted, if any.
+  void print_unshown() const noexcept;
+
   uint64_t count() const noexcept { return count_; }
 
  private:

@@ -130,11 +130,11 @@ void Registry::at_exit() noexcept {
   Registry& registry = instance();
   registry.tender_.stop();
   const std::lock_guard<std::mutex> guard(registry.mutex_);
-  if (registry.is_forked_) return;
-  // Frameworks keep blocks of the default arena to the very end.
+  // Frameworks keep blocks of the default arena to the very end, and a child has its parent's.
   const auto host = registry.defaults_.find({ALLOCATOR_CPU, false});
   for (Arena* arena : registry.arenas_) {
-    arena->report_at_exit(/*leaks=*/host == registry.defaults_.end() || arena != host->second);
+    const bool is_default = host != registry.defaults_.end() && arena == host->second;
+    arena->report_at_exit(/*leaks=*/!is_default && !registry.is_forked_);
   }
 }
 

@@ -19,10 +19,10 @@ ALLOCATOR_API allocator_status allocator_private_route(uint32_t clients);
 ALLOCATOR_API allocator_status allocator_private_hold_thread(void** thread);
 ALLOCATOR_API void allocator_private_release_thread(void* thread);
 
-/* Sends `clients` to `arena` in `thread`, whatever the route above. Null ends that. Only the thread
+/* Sends `client` to `arena` in `thread`, whatever the route above. Null ends that. Only the thread
  * itself can begin it. One call at a time. */
 ALLOCATOR_API allocator_status allocator_private_route_thread(void* thread, allocator_arena* arena,
-                                                              uint32_t clients);
+                                                              uint32_t client);
 
 /* Whether `client` has an arena in this thread. */
 ALLOCATOR_API int allocator_private_is_routed(uint32_t client);

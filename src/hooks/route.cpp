@@ -1,5 +1,6 @@
 #include "hooks/route.hpp"
 
+#include <algorithm>
 #include <memory>
 #include <stdexcept>
 #include <vector>
@@ -11,15 +12,12 @@
 namespace allocator::core {
 namespace {
 
-void point(Routes& routes, Arena* arena, uint32_t clients) noexcept {
-  for (size_t i = 0; i < routes.size(); ++i) routes[i] = (clients >> i) & 1 ? arena : nullptr;
-}
-
 /// One thread's routes. Another thread may change them, by closing a generator that holds a scope.
 /// The owner may be allocating at that moment, so only it lets go of the arenas that they led to.
 struct ThreadScope {
   Routes routes{};
-  std::vector<std::shared_ptr<Arena>> held;
+  /// For each client. The last is the one that its route leads to.
+  std::array<std::vector<std::shared_ptr<Arena>>, kClientNames.size()> held;
 };
 
 using SharedScope = std::shared_ptr<ThreadScope>;
@@ -49,8 +47,12 @@ const char* allocator_private_client_name(uint32_t client) {
 }
 
 allocator_status allocator_private_route(uint32_t clients) {
-  return guarded(
-      [&] { point(process_routes, Registry::instance().default_arena(ALLOCATOR_CPU), clients); });
+  return guarded([&] {
+    Arena* arena = Registry::instance().default_arena(ALLOCATOR_CPU);
+    for (size_t i = 0; i < process_routes.size(); ++i) {
+      process_routes[i] = (clients >> i) & 1 ? arena : nullptr;
+    }
+  });
 }
 
 allocator_status allocator_private_hold_thread(void** thread) {
@@ -63,15 +65,18 @@ allocator_status allocator_private_hold_thread(void** thread) {
 void allocator_private_release_thread(void* thread) { delete static_cast<SharedScope*>(thread); }
 
 allocator_status allocator_private_route_thread(void* thread, allocator_arena* arena,
-                                                uint32_t clients) {
+                                                uint32_t client) {
   return guarded([&] {
     ThreadScope& scope = **static_cast<SharedScope*>(thread);
     allocator_arena_retain(arena);
-    scope.held.push_back({unwrap(arena), [](Arena* held) { allocator_arena_release(wrap(held)); }});
-    point(scope.routes, unwrap(arena), clients);
+    auto& held = scope.held[client];
+    held.push_back({unwrap(arena), [](Arena* last) { allocator_arena_release(wrap(last)); }});
+    scope.routes[client] = unwrap(arena);
     if (&scope != own.scope.get()) return;
-    thread_routes = arena != nullptr ? &scope.routes : nullptr;
-    scope.held.erase(scope.held.begin(), scope.held.end() - 1);
+    const bool is_routed = std::any_of(scope.routes.begin(), scope.routes.end(),
+                                       [](const auto& route) { return route != nullptr; });
+    thread_routes = is_routed ? &scope.routes : nullptr;
+    held.erase(held.begin(), held.end() - 1);
   });
 }
 

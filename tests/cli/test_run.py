@@ -143,6 +143,29 @@ def test_debug_finds_misuse_of_an_array(misuse, fault):
     assert all(fault in line and "numpy" in line for line in faults)
 
 
+@pytest.mark.parametrize("ending", ["worker", "child"])
+def test_debug_finds_misuse_after_a_fork(ending):
+    code = """if True:
+        import ctypes, multiprocessing, numpy, os, sys
+        def overrun():
+            array = numpy.ones(100, "u1")
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(array))  # never freed
+            ctypes.memset(array.ctypes.data, 0, 101)
+        if sys.argv[1] == "worker":
+            multiprocessing.get_context("fork").Process(target=overrun).start()
+        else:
+            os.wait() if os.fork() else overrun()
+    """
+    (fault,) = cli("run", "--debug", "-c", code, ending).stderr.splitlines()
+    assert "overrun: offset 100" in fault
+
+
+def test_debug_ends_with_the_count_of_faults_that_it_did_not_show():
+    code = "import ctypes, numpy\nfor a in map(numpy.ones, [9] * 25):"
+    code += " ctypes.memset(a.ctypes.data, 0, 73)"
+    assert cli("run", "--debug", "-c", code).stderr.splitlines()[-1] == "allocator: and 5 more"
+
+
 def test_a_mistyped_debug_variable_is_refused():
     result = cli("run", "-c", "print(1)", env={"ALLOCATOR_DEBUG": "yes"}, status=2)
     assert result.stderr == "allocator run: ALLOCATOR_DEBUG must be 0 or 1\n"

@@ -166,6 +166,14 @@ def in_another_thread(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
+def test_an_inner_scope_leaves_other_frameworks_in_the_outer_one():
+    outer, inner = allocator.Arena(), allocator.Arena()
+    with allocator.using(outer), allocator.using(inner, "torch"):
+        work_of("numpy")(MiB), work_of("torch")(MiB)
+    assert drawn_by("numpy", outer) >= MiB > drawn_by("numpy", inner)
+    assert drawn_by("torch", inner) >= MiB > drawn_by("torch", outer)
+
+
 def test_a_scope_that_another_thread_closes_ends_in_its_own():
     outer, inner = Arena(), Arena()
     first, second = scope_in_a_generator(outer), scope_in_a_generator(inner)
