@@ -1,8 +1,7 @@
 """A program built with AddressSanitizer is checked, though the library that it loads is plain."""
 
-import platform
-
 import pytest
+from flavours import launcher
 from support import run
 
 import allocator
@@ -39,10 +38,7 @@ def run_program(tmp_path_factory):
     linking = f"-L{folder}", f"-Wl,-rpath,{folder}", "-lallocator"
     compiler = "gcc", "-fsanitize=address", f"-I{allocator.get_include()}", "-xc", "-"
     run(*compiler, "-o", program, *linking, input=PROGRAM)
-    # Older runtimes cannot live with the address randomisation of newer kernels.
-    return lambda deed, status: run(
-        "setarch", platform.machine(), "-R", program, deed, status=status
-    ).stderr
+    return lambda deed, status: run(*launcher("address"), program, deed, status=status).stderr
 
 
 def test_a_sound_program_gets_no_report(run_program):

@@ -21,7 +21,8 @@ def other_names():
     """Those that users write in their environments, packages and models."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     yield f"distribution {project['name']}"
-    yield from (f"extra {name}" for name in project["optional-dependencies"])
+    for_users = [name for name in project["optional-dependencies"] if name not in ("bench", "test")]
+    yield from (f"extra {name}" for name in for_users)
     yield from (f"program {name}" for name in project["scripts"])
     yield from (f"operator {name}" for name in BUILT_IN if not name.startswith("allocator."))
     for pattern in "allocator/**/*.py", "allocator/**/*.pyx", "src/*/*.cpp":

@@ -69,6 +69,7 @@ def test_every_test_ends_as_it_does_without_us(tmp_path, package):
     print(f"{package}: {dict(counts)}; {stats['numpy_allocations']:,} blocks served")
 
     assert ours == plain
+    assert counts.keys() <= {"passed", "skipped"}
     assert counts["passed"] > 2000
     assert stats["numpy_allocations"] > 100 * counts["passed"]
     assert stats["faults"] == 0
