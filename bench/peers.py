@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -70,7 +71,7 @@ def environment(name: str, folder: Path | None) -> dict[str, str]:
 
 def active_allocator() -> str:
     """What serves this process: a preload or a hook that failed would otherwise go unnoticed."""
-    ours = sys.modules.get("allocator")
+    ours = "allocator.hooks" in sys.modules and importlib.import_module("allocator")
     if ours and ours.default_arena().stats().allocations:
         states = {hook.state for hook in ours.hooks.status().values()}
         return "allocator" if states <= {"hooked", "waiting"} else "partly hooked"

@@ -1,9 +1,9 @@
 """A WSGI application with preloaded weights, for gunicorn."""
 
 import os
-import sys
 
 import numpy as np
+from numpy._core.multiarray import get_handler_name
 
 random = np.random.default_rng(0)
 LAYERS = [(random.standard_normal((1024, 1024)) / 32).astype("float32") for _ in range(32)]
@@ -14,4 +14,4 @@ def application(environ, start_response):
     for weights in LAYERS[:4]:
         x = np.tanh(x @ weights)
     start_response("200 OK", [])
-    return [f"{os.getpid()} {'allocator' in sys.modules} {x.sum()}".encode()]
+    return [f"{os.getpid()} {get_handler_name(x) == 'allocator'} {x.sum()}".encode()]
