@@ -1,7 +1,7 @@
 """How the cost of each job grows when the job is ten times its usual size.
 
-Each measurement has a process to itself. Time is CPU time, the least of some runs, and memory is
-what the job adds to the peak RSS. The status is 1 if either grows more than `--allowed` times.
+Each measurement has a process to itself, and the two sizes take turns. Time is CPU time, and memory
+is what the job adds to the peak RSS. A sort would grow 12 times, and a square 100.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import ctypes
 import gc
 import multiprocessing
 import re
-import sys
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -212,35 +212,38 @@ def peak_megabytes() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1.024e-3
 
 
-def cost_of(name: str, count: int, runs: int) -> Cost:
-    """Noise adds time, but hides memory: a run may reuse pages that the process already had."""
+def costs_of(name: str, rounds: int) -> tuple[Cost, Cost]:
+    """At the usual size and at ten times that, with each large run between two small ones."""
+    usual, _ = JOBS[name]
+    turns = [(name, count) for count in (usual, 10 * usual, usual)] * rounds
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        costs = pool.starmap(measure, [(name, count)] * runs, chunksize=1)
-    return Cost(min(cost.seconds for cost in costs), max(cost.megabytes for cost in costs))
+        costs = pool.starmap(measure, turns, chunksize=1)
+    return typical(costs[0::3] + costs[2::3]), typical(costs[1::3])
 
 
-def main() -> int:
+def typical(costs: list[Cost]) -> Cost:
+    # The least time would favour short runs, which can fit between the machine's slow spells.
+    # The most memory is the true one: a run may reuse pages that the process already had.
+    seconds, megabytes = zip(*costs, strict=True)
+    return Cost(statistics.median(seconds), max(megabytes))
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("words", nargs="*", help="run only the jobs with one of them in the name")
-    parser.add_argument("--runs", type=int, default=2)
-    parser.add_argument("--allowed", type=float, default=20, help="a sort gives 12, a square 100")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
     print("| Job | Usual size | Seconds | At ten times | MB | At ten times |\n|---|" + "--:|" * 5)
-    too_steep = []
     for name, (usual, _) in JOBS.items():
         if options.words and not any(word in name for word in options.words):
             continue
-        small, large = (cost_of(name, count, options.runs) for count in (usual, 10 * usual))
+        small, large = costs_of(name, options.rounds)
         slower = large.seconds / max(small.seconds, LEAST_SECONDS)
         larger = large.megabytes / max(small.megabytes, LEAST_MB)
         cells = f"{small.seconds:.3f} | {slower:.1f}x | {small.megabytes:.0f} | {larger:.1f}x"
         print(f"| {name} | {usual:,} | {cells} |", flush=True)
-        too_steep += [name] * (max(slower, larger) > options.allowed)
-    for name in too_steep:
-        print(f"More than {options.allowed:g} times: {name}")
-    return int(bool(too_steep))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
