@@ -33,7 +33,8 @@ stress: build $(VENV)/.tools
 
 # The GPU builds of PyTorch and CuPy, on the simulator. They take 6 GB, in their own environment.
 test-clients: build $(CLIENTS)/.tools
-	PYTHONPATH=$(CURDIR) $(CLIENTS)/bin/pytest -m clients tests/clients
+	PYTHONPATH=$(CURDIR) $(CLIENTS)/bin/pytest -m clients --numprocesses 2 --dist worksteal \
+		tests/clients
 
 # The real MIGraphX's `ref` target, on the CPU. It is unpacked from Debian sid, so this needs apt.
 test-migraphx: build $(VENV)/.tools $(MIGRAPHX)/.fetched
@@ -54,7 +55,7 @@ endif
 
 # The compiler's warnings are errors here, and in the native tests' build.
 lint: export ALLOCATOR_WERROR = 1
-lint: build $(VENV)/.tools
+lint: build $(VENV)/.tools $(VENV)/.warning-free
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint $(CYTHON)
@@ -62,7 +63,6 @@ lint: build $(VENV)/.tools
 	$(BIN)/mypy
 	$(BIN)/python -m mypy.stubtest allocator --mypy-config-file pyproject.toml \
 		--allowlist tests/stubtest_allowlist.txt
-	$(BIN)/python setup.py --quiet build_ext --build-lib build/lint --build-temp build/lint
 
 format: $(VENV)/.tools
 	$(BIN)/ruff check --fix-only .
@@ -102,6 +102,11 @@ $(VENV)/.tools: $(VENV)/.base
 
 $(VENV)/.built: $(VENV)/.base $(SOURCES)
 	$(PIP) --no-build-isolation --no-deps --editable .
+	touch $@ $(if $(ALLOCATOR_WERROR),$(VENV)/.warning-free)
+
+# Compiles again only if the build above let warnings pass.
+$(VENV)/.warning-free: $(SOURCES) | $(VENV)/.built
+	$(BIN)/python setup.py --quiet build_ext --build-lib build/lint --build-temp build/lint
 	touch $@
 
 # Beside the environment, whose other tests need CuPy to be missing.
