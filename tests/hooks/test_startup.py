@@ -53,9 +53,11 @@ def test_a_program_that_is_only_hooked_loads_one_binding(tmp_path):
 
 def test_a_program_with_no_options_keeps_its_own_allocator_module(tmp_path):
     (tmp_path / "allocator.py").write_text("mark = 'local'")
-    code = (
-        "import allocator, numpy; print(allocator.mark, numpy._core.multiarray.get_handler_name())"
-    )
+    code = """if True:
+    import allocator, numpy
+    core = numpy.core if numpy.__version__.startswith("1.") else numpy._core
+    print(allocator.mark, core.multiarray.get_handler_name())
+    """
     assert run(*COMMAND, "-c", code, cwd=tmp_path).stdout == "local allocator\n"
 
 
