@@ -1,8 +1,11 @@
 """Reads single cells. A ValueError's message goes after the column's name and the cell."""
 
+import contextlib
 import re
+import string
 from collections.abc import Iterable
 from decimal import Decimal
+from fractions import Fraction
 from typing import NamedTuple
 
 from allocator._sizes import parse_size
@@ -67,13 +70,13 @@ def _without_grouping(text: str, notation: Notation) -> str:
 
 
 def _read_size(text: str) -> int:
-    unit = text.lstrip("0123456789.")
-    try:
-        return _read_decimal(
-            str(Decimal(text.removesuffix(unit)) * parse_size(f"1{unit}", int)), True
-        )
-    except (ArithmeticError, ValueError):
-        raise ValueError("is not a whole number of bytes, or a size such as 4KiB") from None
+    number = text.rstrip(string.ascii_letters)
+    with contextlib.suppress(ValueError):
+        # parse_size rounds down, which would make a buffer too small.
+        count = parse_size(text, int)
+        if count == Fraction(number) * parse_size("1" + text.removeprefix(number), int):
+            return count
+    raise ValueError("is not a whole number of bytes, or a size such as 4KiB")
 
 
 def _read_decimal(text: str, units: bool) -> int:

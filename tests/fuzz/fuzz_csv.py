@@ -20,6 +20,7 @@ SEEDS = [
     b"007\0a;b\0x\r1,2",
     b"id,lower,upper,size,alignment\na,0,3,1,500\nb,0,3,8\nsum,1,2,1,024\n",
     b"1,048.0",
+    b"4_096.5 KiB",
 ]
 WORDS = [
     *["id", "buffer", "lower", "start", "upper", "end", "size"],

@@ -177,6 +177,8 @@ def test_extra_columns_are_kept(read, tmp_path):
         ("", "a,0,1,1.23457E+11", "line 2: size .* rounded by a spreadsheet"),
         ("", "a,0,1,1.05E+06", "line 2: size .* rounded by a spreadsheet"),
         ("", "a,0,1,0.1KiB", "line 2: size .* not a whole number of bytes"),
+        ("", f"a,0,1,1.{1:030}KiB", "line 2: size .* not a whole number of bytes"),
+        ("", "a,0,1,4 096KiB", "line 2: size .* not a whole number of bytes"),
         (",time", "a,0,1,4.000,0.000", "line 2: size .* is ambiguous"),
         (",note", 'a,0,1,8,"x\nb,0,2.0,4KiB,y', "line 2: a quote is left open"),
         ("", "a,0,1,1e999", "line 2: size .* 64 bits"),
@@ -196,6 +198,11 @@ def test_extra_columns_are_kept(read, tmp_path):
 def test_what_is_wrong_gets_the_file_line_and_cause(read, extra, rows, cause):
     with pytest.raises(ValueError, match=rf"t\.csv[,:] .*{cause}"):
         read(f"id,lower,upper,size{extra}\n{rows}\n")
+
+
+@pytest.mark.parametrize("number", ["4096", "4_096", "4.096e3", "4\u066096", "4096.0 "])
+def test_all_of_the_number_before_a_unit_is_read(read, number):
+    assert read(f"lower,upper,size\n0,1,{number}KiB\n").size[0] == 4 << 20
 
 
 @pytest.mark.parametrize(
