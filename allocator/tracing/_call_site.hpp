@@ -67,7 +67,7 @@ inline bool is_in_a_framework(PyObject* file) {
       PyUnicode_IS_ASCII(file) ? std::string_view(static_cast<const char*>(PyUnicode_DATA(file)),
                                                   PyUnicode_GET_LENGTH(file))
                                : std::string_view(tail, write_tail(tail, file, sizeof tail) - tail);
-  if (path.substr(0, 8) == "<frozen ") return true;  // on the way to an import
+  if (path.substr(0, 8) == "<frozen ") return true;               // on the way to an import
   if (path.find("/allocator/hooks/_") != path.npos) return true;  // our wrappers of theirs
   constexpr std::string_view kFolder = "-packages/";
   const size_t found = path.rfind(kFolder);
