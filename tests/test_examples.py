@@ -10,7 +10,10 @@ from support import ROOT, python, run
 import allocator
 
 
-@pytest.mark.parametrize("source", ["python package", "cmake install", "FetchContent"])
+@pytest.mark.parametrize(
+    "source",
+    ["python package", "cmake install", pytest.param("FetchContent", marks=pytest.mark.full)],
+)
 def test_the_c_program_builds_and_runs_without_python(tmp_path, cmake_build, source):
     if source == "cmake install":
         run("cmake", "--install", cmake_build, "--prefix", tmp_path / "prefix")

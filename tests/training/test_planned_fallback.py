@@ -343,6 +343,7 @@ FLOOD = """
 """
 
 
+@pytest.mark.full
 def test_forty_thousand_steps_with_a_huge_error_say_little_and_keep_nothing():
     result = python(FLOOD, TESTS, TESTS / "training")
     assert len(result.stdout + result.stderr) < 2000

@@ -80,6 +80,7 @@ def test_hidden_states_and_hugging_faces_checkpointing_are_planned(name):
     assert counts(planned) == (2, 2, 0)
 
 
+@full
 def test_onednns_own_log_shows_that_bert_trains_on_it():
     code = """
         import sys
@@ -144,6 +145,7 @@ def test_hugging_faces_trainer_trains_evaluates_and_saves_a_model_that_generates
     assert texts[0] == texts[1] == texts[2]
 
 
+@full
 def test_hugging_faces_trainer_resumes_bit_for_bit_with_dropout(tmp_path):
     weights = []
     for checkpoint in None, tmp_path / "checkpoint-2":

@@ -36,7 +36,10 @@ def test_gradients_agree_with_pytorch(name, providers):
 
 
 @PROVIDERS
-@pytest.mark.parametrize("name", ["mlp", "resnet", "distilbert", "gpt2"])
+@pytest.mark.parametrize(
+    "name",
+    ["mlp", "gpt2", *(pytest.param(n, marks=pytest.mark.full) for n in ("resnet", "distilbert"))],
+)
 def test_fifty_steps_follow_pytorch(name, providers):
     module = smooth(name)
     ours = copy.deepcopy(module)
