@@ -22,7 +22,7 @@ demo: build
 build: $(VENV)/.built
 
 test: build $(VENV)/.tools
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-full: test test-migraphx
 	$(BIN)/pytest -m full --timeout 3600 --numprocesses 2 --dist worksteal

@@ -15,8 +15,15 @@ def names_for(flavour):
             yield from re.findall(r"^TEST\((\w+)", source, re.MULTILINE)
 
 
+def case(flavour, name):
+    # Without a sanitizer these try ten to fifty times as many problems.
+    slow = flavour == "plain" and name.startswith("search_agrees_with_brute_force")
+    return pytest.param(flavour, name, marks=[pytest.mark.full] if slow else [])
+
+
 @pytest.mark.parametrize(
-    ("flavour", "name"), [(flavour, name) for flavour in FLAVOURS for name in names_for(flavour)]
+    ("flavour", "name"),
+    [case(flavour, name) for flavour in FLAVOURS for name in names_for(flavour)],
 )
 def test_native(tmp_path, flavour, name):
     run_program(flavour, "native_tests", name, cwd=tmp_path)

@@ -130,4 +130,4 @@ def test_copies_between_every_pair_of_kinds(vendor, source, destination):
     with written(arena_of(source, vendor).allocate(size), 8) as origin:
         target = arena_of(destination, vendor).allocate(size + 1, zeroed=True)
         allocator.copy(target.view("uint8", offset=1), origin)
-    assert np.array_equal(read(target), [0, *pattern(size, 8)])
+    assert np.array_equal(read(target), np.insert(pattern(size, 8), 0, 0))

@@ -200,6 +200,7 @@ distributed.destroy_process_group()
 """
 
 
+@full
 def test_two_ranks_under_torchrun_match_one_process_with_the_whole_batch(tmp_path):
     (script := tmp_path / "rank.py").write_text(RANK)
     with socket.create_server(("127.0.0.1", 0)) as probe:

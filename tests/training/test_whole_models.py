@@ -12,6 +12,12 @@ from allocator import training
 PROVIDERS = pytest.mark.parametrize("providers", [["cpu"], ["dnnl", "cpu"]], ids="+".join)
 
 
+def with_quick(*quick):
+    """Every model, of which only these run in `make test`."""
+    names = torch_models.NAMES
+    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.full]) for name in names]
+
+
 def smooth(name):
     """With ReLU, a rounding error that flips a sign changes a gradient by far more than itself."""
     return torch_models.make(name, **({"hidden_act": "gelu"} if name == "resnet" else {}))
@@ -38,7 +44,7 @@ def test_gradients_agree_with_pytorch(name, providers):
 @PROVIDERS
 @pytest.mark.parametrize(
     "name",
-    ["mlp", "gpt2", *(pytest.param(n, marks=pytest.mark.full) for n in ("resnet", "distilbert"))],
+    ["mlp", *(pytest.param(n, marks=pytest.mark.full) for n in ("resnet", "distilbert", "gpt2"))],
 )
 def test_fifty_steps_follow_pytorch(name, providers):
     module = smooth(name)
@@ -61,7 +67,7 @@ def test_fifty_steps_follow_pytorch(name, providers):
 
 
 @PROVIDERS
-@pytest.mark.parametrize("name", torch_models.NAMES)
+@pytest.mark.parametrize("name", with_quick("mlp", "resnet", "gpt2"))
 def test_planned_memory_gives_the_bits_that_unshared_memory_gives(name, providers):
     batch, trained, slabs = torch_models.batch(name), [], []
     for share in True, False:
