@@ -82,13 +82,7 @@ def test_steps_are_the_cpus(gpu, options):
     assert_as_on_the_cpu(model, batches, providers, loss="cross_entropy", **options)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[] if name in ("resnet", "gpt2") else [pytest.mark.full])
-        for name in torch_models.NAMES
-    ],
-)
+@pytest.mark.parametrize("name", torch_models.cases(quick=("resnet", "gpt2")))
 @pytest.mark.parametrize("gpu", FEW, indirect=True, ids=str)
 def test_whole_models_train_as_on_the_cpu(gpu, name):
     module = torch_models.make(name, 0.1, **({"hidden_act": "gelu"} if name == "resnet" else {}))

@@ -12,12 +12,6 @@ from allocator import training
 PROVIDERS = pytest.mark.parametrize("providers", [["cpu"], ["dnnl", "cpu"]], ids="+".join)
 
 
-def with_quick(*quick):
-    """Every model, of which only these run in `make test`."""
-    names = torch_models.NAMES
-    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.full]) for name in names]
-
-
 def smooth(name):
     """With ReLU, a rounding error that flips a sign changes a gradient by far more than itself."""
     return torch_models.make(name, **({"hidden_act": "gelu"} if name == "resnet" else {}))
@@ -67,7 +61,7 @@ def test_fifty_steps_follow_pytorch(name, providers):
 
 
 @PROVIDERS
-@pytest.mark.parametrize("name", with_quick("mlp", "resnet", "gpt2"))
+@pytest.mark.parametrize("name", torch_models.cases(quick=("mlp", "resnet", "gpt2")))
 def test_planned_memory_gives_the_bits_that_unshared_memory_gives(name, providers):
     batch, trained, slabs = torch_models.batch(name), [], []
     for share in True, False:

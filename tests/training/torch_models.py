@@ -4,6 +4,7 @@
 arguments of one call. `loss_of(result)` finds the loss in what it returns.
 """
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -11,6 +12,11 @@ from torch.nn import functional as F
 
 NAMES = ("mlp", "resnet", "distilbert", "gpt2", "bert", "vit", "llama")
 VOCABULARY, POSITIONS, CLASSES, FEATURES, PIXELS = 50, 32, 3, 12, 16
+
+
+def cases(quick):
+    """Every model as a test's parameter. Only the `quick` ones run in `make test`."""
+    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.full]) for name in NAMES]
 
 
 class Perceptron(nn.Module):
