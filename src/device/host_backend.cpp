@@ -1,6 +1,8 @@
 #include "device/host_backend.hpp"
 
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cstring>
 
@@ -25,6 +27,19 @@ constexpr size_t kMargin = 64 * KiB;
 // From this size on, zeros are seldom all written, so it pays to leave them to the kernel.
 constexpr size_t kLazyZeroSize = 32 * MiB;
 
+/// Calls the kernel directly. Other libraries patch the C library's mremap at any time, and the
+/// wrapper of UCX up to 1.14 drops `to`, so that pages would land on live memory.
+void* move_mapping(void* from, size_t size, int flags, void* to) {
+  return reinterpret_cast<void*>(syscall(SYS_mremap, from, size, size, flags, to));
+}
+
+/// MPI, UCX and libfabric cache the pages that they have registered with a network card, and drop
+/// an entry only when its addresses pass through the C library's mremap, madvise or munmap. This
+/// call changes nothing, but their wrappers take it for a move.
+void invalidate_registrations(Interval addresses) {
+  mremap(as_pointer(addresses.begin), addresses.size(), addresses.size(), 0, nullptr);
+}
+
 /// Linux before 5.7 and gVisor refuse, so try it on scratch memory. The kernel picks the target,
 /// since one of ours could not safely be unmapped after a failure.
 bool can_move_pages() {
@@ -32,7 +47,7 @@ bool can_move_pages() {
   void* scratch = mmap(nullptr, kSize, kReadWrite, kAnonymous, -1, 0);
   if (scratch == MAP_FAILED) return false;
   *static_cast<volatile char*>(scratch) = 1;
-  void* moved = mremap(scratch, kSize, kSize, kMove, nullptr);
+  void* moved = move_mapping(scratch, kSize, kMove, nullptr);
   const bool works = moved != MAP_FAILED && *static_cast<volatile char*>(moved) == 1;
   if (moved != MAP_FAILED && moved != scratch) munmap(moved, kSize);
   munmap(scratch, kSize);
@@ -115,8 +130,10 @@ bool HostBackend::unmap(Interval addresses) noexcept {
 }
 
 Remap HostBackend::move(uintptr_t from, uintptr_t to) noexcept {
+  invalidate_registrations({from, from + kHugePage});
+  invalidate_registrations({to, to + kHugePage});
   // One page a call: before Linux 6.17, a move over several mappings fails half done.
-  void* got = mremap(as_pointer(from), kHugePage, kHugePage, kMove | MREMAP_FIXED, as_pointer(to));
+  void* got = move_mapping(as_pointer(from), kHugePage, kMove | MREMAP_FIXED, as_pointer(to));
   return got == as_pointer(to) ? Remap::done : recover({to, to + kHugePage});
 }
 

@@ -7,7 +7,6 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
-#include <cstdarg>
 #include <new>
 
 #include "../native/harness.hpp"
@@ -16,7 +15,6 @@
 // The linker sends our objects' calls of NAME to __wrap_NAME, and __real_NAME to the C library.
 extern "C" {
 decltype(mmap) __real_mmap;
-decltype(mremap) __real_mremap;
 decltype(madvise) __real_madvise;
 decltype(mprotect) __real_mprotect;
 decltype(munmap) __real_munmap;
@@ -86,15 +84,6 @@ void* __wrap_mmap(void* address, size_t size, int protection, int flags, int fil
   return (flags & MAP_FIXED) != 0 ? fail_to_replace(address, size) : MAP_FAILED;
 }
 
-void* __wrap_mremap(void* from, size_t size, size_t new_size, int flags, ...) {
-  va_list rest;
-  va_start(rest, flags);
-  void* to = va_arg(rest, void*);
-  va_end(rest);
-  if (!fails("mremap")) return __real_mremap(from, size, new_size, flags, to);
-  return (flags & MREMAP_FIXED) != 0 ? fail_to_replace(to, new_size) : MAP_FAILED;
-}
-
 int __wrap_madvise(void* address, size_t size, int advice) {
   return fails("madvise") ? -1 : __real_madvise(address, size, advice);
 }
@@ -113,10 +102,14 @@ int __wrap_pthread_create(pthread_t* thread, const pthread_attr_t* attributes,
   return __real_pthread_create(thread, attributes, entry, context);
 }
 
-/// The library makes no call with more than three arguments this way.
-long __wrap_syscall(long number, long first, long second, long third) {
+/// The library makes no call with more than five arguments this way.
+long __wrap_syscall(long number, long first, long second, long third, long fourth, long fifth) {
   if (number == SYS_membarrier && fails("membarrier")) return -1;
-  return __real_syscall(number, first, second, third);
+  if (number == SYS_mremap && fails("mremap")) {
+    if ((fourth & MREMAP_FIXED) != 0) fail_to_replace(reinterpret_cast<void*>(fifth), third);
+    return -1;
+  }
+  return __real_syscall(number, first, second, third, fourth, fifth);
 }
 
 void* __wrap_aligned_alloc(size_t alignment, size_t size) {
