@@ -1,11 +1,12 @@
 """Writes one small file of each stored format.
 
-When a format changes, run `python -m compatibility.make_samples` in tests/. It makes a folder for
-the present version; those of earlier ones are never changed.
+When a format changes, run `python -m compatibility.make_samples` in tests/. It adds a folder to
+samples/. The folders that are already there stand for users' files, so they are never changed.
 """
 
 import contextlib
-import shutil
+import gzip
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from allocator import planning, tracing, training
 from allocator.cli import main
 
 SAMPLES = Path(__file__).with_name("samples")
-#: Each is stopped after five steps, with one gradient accumulated.
+#: Each optimizer's checkpoint is saved after five steps, with one gradient accumulated.
 OPTIMIZERS = {
     "adamw": lambda: training.AdamW(0.02, (0.8, 0.9), 1e-6, 0.1),
     "sgd": lambda: training.SGD(0.1, 0.5, weight_decay=0.1, nesterov=True),
@@ -88,7 +89,9 @@ def write_traces():
     exec(compile(_PROGRAM, "program.py", "exec"), program)
     with tracing.record(arena, "trace.csv"), allocator.using(arena, "numpy"):
         _kept = program["work"](arena, np)
-        shutil.copy("trace.csv", "killed-trace.csv")  # all that a kill would leave
+        # A killed process leaves the file as it is now, padded with thousands of blank lines.
+        unfinished = Path("trace.csv").read_bytes()
+    Path("killed-trace.csv.gz").write_bytes(gzip.compress(unfinished, mtime=0))
 
 
 def write_training_files():
@@ -118,5 +121,12 @@ def write_all(folder):
         write_module()
 
 
+def next_folder():
+    """Releases can share a version number, so later folders are named like `0.1.0-2`."""
+    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    folders = (SAMPLES / f"{allocator.__version__}{suffix}" for suffix in suffixes)
+    return next(folder for folder in folders if not folder.exists())
+
+
 if __name__ == "__main__":
-    write_all(SAMPLES / allocator.__version__)
+    write_all(next_folder())

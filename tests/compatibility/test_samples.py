@@ -1,6 +1,8 @@
-"""Files that earlier versions wrote still open, and mean what they meant."""
+"""Files that earlier releases wrote still open, and mean what they meant."""
 
+import gzip
 import json
+import re
 import shutil
 import warnings
 from pathlib import Path
@@ -16,13 +18,15 @@ from compatibility.make_samples import COMMAND, OPTIMIZERS, SAMPLES, TRAINER, fe
 from allocator import planning, tracing, training
 from allocator.cli import main
 
-VERSIONS = sorted(SAMPLES.iterdir(), key=lambda path: [*map(int, path.name.split("."))])
+RELEASES = sorted(SAMPLES.iterdir(), key=lambda path: [*map(int, re.findall(r"\d+", path.name))])
 
 
-@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def samples(request, tmp_path, monkeypatch):
-    """Makes a copy of one version's files the working folder."""
+    """Makes a copy of one release's files, decompressed, the working folder."""
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "samples"))
+    for path in Path().glob("*.gz"):
+        Path(path.stem).write_bytes(gzip.decompress(path.read_bytes()))
 
 
 @pytest.fixture(autouse=True)
@@ -139,7 +143,7 @@ def test_a_saved_planned_module_keeps_its_weights_and_arguments(samples):
 
 
 def outline(path):
-    """What a file is made of, without what differs from run to run."""
+    """Returns the structure of a file, without what differs from run to run."""
 
     def keys(value):
         return {k: keys(x) for k, x in value.items()} if isinstance(value, dict) else type(value)
@@ -151,6 +155,8 @@ def outline(path):
     if path.suffix == ".onnx":
         tensors = onnx.load(path, load_external_data=False).graph.initializer
         return {x.name: [entry.key for entry in x.external_data] for x in tensors}
+    if path.suffix == ".gz":
+        return gzip.decompress(path.read_bytes()).splitlines()[:1]
     if path.suffix == ".csv":
         return path.read_bytes().splitlines()[: 1 if "trace" in path.name else None]
     return None
@@ -161,4 +167,4 @@ def test_the_latest_samples_are_in_the_formats_that_we_write(tmp_path):
         return {path.name: outline(path) for path in folder.iterdir() if path.suffix != ".data"}
 
     make_samples.write_all(tmp_path / "now")
-    assert outlines(tmp_path / "now") == outlines(VERSIONS[-1]), "see make_samples.py"
+    assert outlines(tmp_path / "now") == outlines(RELEASES[-1]), "see make_samples.py"

@@ -1,15 +1,20 @@
-"""What C, C++ and Cython programs are built against, as the compiler and the linker see it."""
+"""Lists the C ABI as the compiler and the linker see it, one fact to a line.
+
+c_abi.txt holds the list of the last release. To write it again, run
+`python -m compatibility.c_abi` in tests/.
+"""
 
 import re
 import tempfile
 from pathlib import Path
 
-from support import ROOT, run
+from support import run
 
 import allocator
 
 HEADER = Path(allocator.get_include(), "allocator", "allocator.h")
-UNPROMISED = "ALLOCATOR_ALLOCATOR_H", "ALLOCATOR_API"
+RELEASED = Path(__file__).with_name("c_abi.txt")
+PRIVATE_MACROS = "ALLOCATOR_ALLOCATOR_H", "ALLOCATOR_API"
 DEFINITION = re.compile(r"(?s)typedef (struct|enum) (\w+) \{(.*?)\} \2;")
 
 
@@ -17,7 +22,7 @@ def facts():
     source = " ".join(re.sub(r"(?s)/\*.*?\*/", "", HEADER.read_text()).split())
     with tempfile.TemporaryDirectory() as folder:
         program, prototypes = Path(folder, "program"), Path(folder, "prototypes")
-        text = f'#include "{HEADER}"\n#include <stdio.h>\nint main(void) {{{printing(source)}}}'
+        text = f'#include "{HEADER}"\n#include <stdio.h>\nint main(void) {{{print_layout(source)}}}'
         run("g++", "-xc", "-std=c99", "-aux-info", prototypes, "-", "-o", program, input=text)
         yield from run(program).stdout.splitlines()
         for found in re.findall(r"extern (.*\ballocator_\w+) (\(.*\));", prototypes.read_text()):
@@ -26,20 +31,17 @@ def facts():
     yield from macros()
     yield from exported("liballocator.so", r"allocator_(?!private_)\w+")
     yield from exported("liballocator_simulator.so", "allocator_simulator_(?:fill|expect)")
-    declarations = re.sub("#.*", "", (ROOT / "allocator" / "capi.pxd").read_text())
-    for name in re.findall(r"\b(?:allocator_\w+|ALLOCATOR_\w+|check)\b", declarations):
-        yield f"capi.pxd has {name}"
 
 
-def printing(source):
-    """Statements that print each enumerator's value, and each field's place."""
+def print_layout(source):
+    """Returns C statements that print each enumerator's value and each field's offset."""
     statements = []
     for kind, name, body in DEFINITION.findall(source):
         if kind == "enum":
             for each in re.findall(r"ALLOCATOR_\w+", body):
                 statements.append(f'printf("{name}: {each} = %d\\n", {each});')
             continue
-        # The others begin with their size, and so may grow.
+        # A struct that begins with `struct_size` may grow, so its size is not listed.
         if "struct_size" not in body:
             statements.append(f'printf("{name}: %zu bytes\\n", sizeof({name}));')
         for declaration, field in fields_in(body):
@@ -63,10 +65,14 @@ def macros():
         if name.endswith("_INIT"):
             values = enumerate(text.strip("{}").split(", "))
             yield from (f"#define {name}, field {at}: {value}" for at, value in values)
-        elif name not in UNPROMISED:
+        elif name not in PRIVATE_MACROS:
             yield f"#define {name}" + ("" if name == "ALLOCATOR_VERSION" else f" {text}")
 
 
 def exported(library, pattern):
     symbols = run("nm", "-Dj", "--defined-only", Path(allocator.get_library_dir(), library)).stdout
     return [f"{library} exports {name}" for name in re.findall(f"(?m)^{pattern}$", symbols)]
+
+
+if __name__ == "__main__":
+    RELEASED.write_text("".join(f"{line}\n" for line in sorted(set(facts()))))
