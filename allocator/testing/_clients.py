@@ -1,4 +1,4 @@
-"""Leads other people's libraries to the simulator."""
+"""Makes other libraries, such as PyTorch and CuPy, load the simulator as their GPU driver."""
 
 import ctypes
 import os
@@ -7,7 +7,10 @@ from allocator.testing._library import ALIASES, PATH, SONAMES, check_vendor
 
 
 def stand_in_for_missing_driver(vendor: str) -> None:
-    """Has the driver's names lead to the simulator, as the loader looks at loaded sonames first."""
+    """Loads the simulator under the driver's sonames, unless a real driver is installed.
+
+    Later requests for the driver then get the simulator, since the loader prefers a loaded soname.
+    """
     if not has_real_driver(vendor):
         for name in SONAMES[vendor]:
             ctypes.CDLL(str(ALIASES / name))
@@ -25,13 +28,15 @@ def _loads_real_driver(name: str) -> bool:
 
 
 def client_environment(vendor: str) -> dict[str, str]:
-    """The variables that put a new process's PyTorch ("cuda") or CuPy ("rocm") on the simulator.
+    """Returns the variables that put a new process on the simulator.
 
-    They hide any real driver from that process, which must still call `simulate`.
+    Use "cuda" for PyTorch and "rocm" for CuPy. The variables hide any real driver from that
+    process, which must still call `simulate`.
     """
     check_vendor(vendor)
     first = {"LD_LIBRARY_PATH": ALIASES}
-    # CuPy's ROCm build has functions of its own named as in CUDA's runtime, which this would hide.
+    # ROCm gets no preload, because the simulator's CUDA runtime would hide the functions of the
+    # same names in CuPy's ROCm build.
     if vendor == "cuda":
         first["LD_PRELOAD"] = PATH
     return {

@@ -1,4 +1,4 @@
-"""A simulation, and what a test can do with it."""
+"""Opens a simulation, and lets a test queue work on it and inspect it."""
 
 import atexit
 import contextlib
@@ -18,7 +18,7 @@ from allocator.testing._clients import stand_in_for_missing_driver
 from allocator.testing._kernels import Kernels
 from allocator.testing._stream import SimulatedStream
 
-_MOST_DEVICES = 64
+_MAX_DEVICES = 64
 _NO_CONTEXT = -1
 _SCHEDULES = ["lazy", "eager"]
 _OBJECTS = ["allocations", "reservations", "handles", "mappings", "events"]
@@ -36,7 +36,7 @@ Span: TypeAlias = _HasAddress | tuple[int, int]
 
 @dataclass(frozen=True, repr=False)
 class Hazard:
-    """A mistake that a real GPU might have let pass. `stream` is a handle."""
+    """A mistake in the program that a real GPU might not report. `stream` is a handle."""
 
     kind: str
     stream: int | None
@@ -51,7 +51,11 @@ class Hazard:
 
 
 class SimulatedGpu:
-    """Made by `simulate`. A `device` argument says whose default stream None, 0, 1 or 2 means."""
+    """The simulated devices of one vendor, as `simulate` returns them.
+
+    Where a method takes a `stream`, the values None, 0, 1 and 2 mean the default streams of its
+    `device` argument.
+    """
 
     def __init__(self, vendor: str, devices: int, connection: _library.Connection) -> None:
         self.vendor = vendor
@@ -62,7 +66,7 @@ class SimulatedGpu:
         self._last_reports: dict[str, Any] = {}
 
     def stream(self, device: int = 0, blocking: bool = False) -> SimulatedStream:
-        """A new stream. A blocking one takes turns with the legacy stream."""
+        """Creates a stream. A blocking one synchronizes implicitly with the legacy stream."""
         return SimulatedStream(self._connection, self._kernels, device, blocking)
 
     def launch(
@@ -114,7 +118,7 @@ class SimulatedGpu:
         self._call("host_write", address, len(content), content)
 
     def peek(self, buffer: Span) -> bytes:
-        """What device memory holds just now. Runs no work and reports no hazard."""
+        """Returns the present bytes of device memory. It runs no work and reports no hazard."""
         return self._read("peek", buffer)
 
     def synchronize(self) -> None:
@@ -124,7 +128,7 @@ class SimulatedGpu:
 
     @property
     def hazards(self) -> list[Hazard]:
-        """The first thousand since `clear_hazards`. Still there when the simulation has ended."""
+        """The first 1,000 hazards since `clear_hazards`, even after the simulation has ended."""
         return [
             Hazard(kind, stream or None, address or None, message)
             for kind, stream, address, message in self._report("hazards")
@@ -139,14 +143,14 @@ class SimulatedGpu:
         return Counter(self._report("calls"))
 
     def fail_call(self, n: int | None) -> None:
-        """Makes the nth driver call from now fail, once and with no effect. None disarms."""
+        """Makes the nth driver call from now fail, once and with no effect. None cancels this."""
         if n is not None and n < 1:
             raise ValueError(f"the next call is number 1, so {n} is none")
         self._call("fail_call", n or 0)
 
     @property
     def failed_call(self) -> str | None:
-        """The function that failed since `fail_call` was last armed."""
+        """The name of the driver function that the last `fail_call` made fail, if any."""
         name: str | None = self._report("failed_call")
         return name
 
@@ -177,12 +181,12 @@ class SimulatedGpu:
 
     @property
     def touched_devices(self) -> set[int]:
-        """Those that have had a context, a stream, an allocation or work."""
+        """The devices that have had a context, a stream, an allocation or work."""
         return {device for device in range(self.devices) if self._number("touched", device)}
 
     @property
     def current_device(self) -> int | None:
-        """This thread's. None on CUDA while it has no context."""
+        """This thread's current device. On CUDA it is None while the thread has no context."""
         device = self._number("current_device")
         return None if device == _NO_CONTEXT else device
 
@@ -241,17 +245,17 @@ def simulate(
 def simulate_until_exit(
     vendor: str = "cuda", devices: int = 1, memory: Size = "16GiB", schedule: str | int = "lazy"
 ) -> SimulatedGpu:
-    """`simulate` for frameworks such as PyTorch, which hold streams and memory to the very end."""
+    """Like `simulate`, for frameworks such as PyTorch that hold streams and memory until exit."""
     gpu = _open(vendor, devices, memory, schedule)
-    # Python kernels must have run while there is still an interpreter.
+    # Queued Python kernels must run before the interpreter shuts down.
     atexit.register(gpu.synchronize)
     return gpu
 
 
 def _open(vendor: str, devices: int, memory: Size, schedule: str | int) -> SimulatedGpu:
     _library.check_vendor(vendor)
-    if not 1 <= operator.index(devices) <= _MOST_DEVICES:
-        raise ValueError(f"a simulation has 1 to {_MOST_DEVICES} devices, not {devices}")
+    if not 1 <= operator.index(devices) <= _MAX_DEVICES:
+        raise ValueError(f"a simulation has 1 to {_MAX_DEVICES} devices, not {devices}")
     capacity = parse_size(memory, _no_total)
     connection = _library.Connection(vendor, devices, capacity, *_schedule_of(schedule))
     gpu = SimulatedGpu(vendor, devices, connection)

@@ -1,4 +1,4 @@
-"""Python functions that wait in a stream's queue."""
+"""Python functions that are queued on a simulated stream as kernels."""
 
 import ctypes
 import gc
@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 
 class Kernels:
-    """Keeps each function until its turn, and its exception until someone can catch it."""
+    """Keeps each function until it runs, and any exception until `raise_error` is called."""
 
     def __init__(self) -> None:
         self._queued: dict[int, tuple[Callable[..., object], Sequence[int], int]] = {}
@@ -38,14 +38,15 @@ class Kernels:
             raise errors[0]
 
     def _run(self, key: int, addresses: Any) -> None:
-        # This may run within an arena's call to the driver, where freeing a buffer would deadlock.
+        # A kernel may run inside an arena's call to the driver. The garbage collector is paused,
+        # because freeing a buffer there would deadlock.
         collecting = gc.isenabled()
         gc.disable()
         try:
             function, sizes, reads = self._queued.pop(key)
             function(*(_view(addresses[i], size, i >= reads) for i, size in enumerate(sizes)))
         except BaseException as error:
-            # Its traceback's views must not be looked at once their memory is gone.
+            # The frames hold views of memory that may be freed before the traceback is printed.
             traceback.clear_frames(error.__traceback__)
             self._errors.append(error)
         finally:

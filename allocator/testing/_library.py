@@ -9,10 +9,10 @@ from allocator._paths import get_library_dir
 
 PATH = Path(get_library_dir(), "liballocator_simulator.so")
 ALIASES = PATH.parent / "simulated"
-#: In the order in which the library numbers the vendors.
+#: The driver libraries of each vendor. The keys are in the order of the simulator's Vendor enum.
 SONAMES = {"cuda": ["libcuda.so.1"], "rocm": ["libamdhip64.so.7", "libamdhip64.so"]}
 
-#: What each function takes after the vendor.
+#: The argument types of each control function, after its first argument, the vendor.
 _ARGUMENTS: dict[str, list[Any]] = {
     "open": [c_int, c_size_t, c_int, c_uint64],
     "close": [],
@@ -59,7 +59,7 @@ def _load() -> dict[str, Any]:
 
 
 class Connection:
-    """One open simulation. Once closed, it cannot reach a later one by mistake."""
+    """Calls into one simulation. It refuses calls once closed, so none reaches a later one."""
 
     def __init__(self, vendor: str, *settings: int) -> None:
         self._vendor = vendor

@@ -13,7 +13,7 @@ _SHAPE = [16, 256, 128]
 def check_memory_types(
     mapping: Callable[[str, MemoryType, int], Device | str], provider: str = "cuda", index: int = 0
 ) -> list[int]:
-    """Plays out, on a simulated GPU, the bug in which the host read a shape that had not arrived.
+    """Checks, on a simulated GPU, that the host cannot read a shape before its copy has arrived.
 
     `mapping(provider, memory_type, index)` is the framework's own `device_for`. An operator
     computes a shape on a busy stream and copies it to CPU_INPUT memory, which the host reads at
@@ -34,7 +34,8 @@ def check_memory_types(
     with simulate(gpu_memory.kind, devices=index + 1) as gpu:
         stream = gpu.stream(index)
         host = Arena(places[MemoryType.CPU_INPUT], limit="64KiB")
-        with host.allocate("64KiB") as mask:  # the last tenant of that memory
+        with host.allocate("64KiB") as mask:
+            # The shape will reuse this memory, so a read that comes too early sees these bytes.
             np.asarray(mask)[:] = True
         with (
             Arena(gpu_memory).allocate(nbytes, stream=stream) as computed,

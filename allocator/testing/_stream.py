@@ -10,7 +10,7 @@ from allocator.testing._library import Connection, SimulatorError
 
 
 class SimulatedStream:
-    """Made by `SimulatedGpu.stream`. It lives until `destroy` or the end of the simulation."""
+    """A stream from `SimulatedGpu.stream`. It lives until `destroy` or the simulation's end."""
 
     def __init__(
         self, connection: Connection, kernels: Kernels, device: int, blocking: bool
@@ -36,7 +36,7 @@ class SimulatedStream:
         self._kernels.raise_error()
 
     def destroy(self) -> None:
-        """Returns with its work still queued. The next new stream gets the same handle."""
+        """Destroys the stream without waiting for its work. The next new stream gets its handle."""
         self._connection.call("destroy_stream", self.handle)
 
     def wait(self, other: object) -> None:
@@ -52,7 +52,7 @@ class SimulatedStream:
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[None]:
-        """Graph capture in global mode. Captured work never runs; a broken capture raises."""
+        """Captures a graph in global mode. Captured work never runs; a broken capture raises."""
         self._connection.call("capture", self.handle, True)
         try:
             yield

@@ -8,7 +8,7 @@ from pathlib import Path
 from allocator._paths import get_library_dir
 
 
-class Team(ctypes.Structure):
+class ThreadPool(ctypes.Structure):
     """The entry points of an OpenMP runtime, whose threads the kernels then share."""
 
     _fields_ = [(name, ctypes.c_void_p) for name in ("parallel", "thread", "threads")]
@@ -26,12 +26,12 @@ def scratch_bytes(rows: int, columns: int) -> int:
 
 
 def bind(
-    name: str, team: Team | None, addresses: list[int | None], numbers: tuple[float, ...]
+    name: str, pool: ThreadPool | None, addresses: list[int | None], numbers: tuple[float, ...]
 ) -> Callable[[], object]:
-    """Every kernel takes a team, then pointers, then numbers: 64-bit integers or doubles."""
+    """Every kernel takes a thread pool, then pointers, then numbers: 64-bit integers or doubles."""
     return functools.partial(
         getattr(_library(), f"kernel_{name}"),
-        team and ctypes.byref(team),
+        pool and ctypes.byref(pool),
         *map(ctypes.c_void_p, addresses),
         *(ctypes.c_double(n) if isinstance(n, float) else ctypes.c_int64(n) for n in numbers),
     )

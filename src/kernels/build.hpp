@@ -1,4 +1,5 @@
-/// Every kernel, in the namespace INSTRUCTION_SET. setup.py gives each includer its own flags.
+/// Compiles every kernel into the namespace INSTRUCTION_SET. One source file for each instruction
+/// set includes this header, and setup.py gives each of those files its own compiler flags.
 #pragma once
 
 #include "kernels/activations.hpp"

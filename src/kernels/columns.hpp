@@ -1,54 +1,58 @@
-/// Loops over a Sheet, and sums down its columns.
+/// Parallel loops over a matrix, and sums down its columns. MatrixLayout defines lines and blocks.
 #pragma once
 
-#include "kernels/team.hpp"
+#include "kernels/parallel.hpp"
 
 namespace allocator::kernels::INSTRUCTION_SET {
 
-/// How many lines are summed as floats before their sum joins the doubles.
-constexpr int64_t kRunOfLines = 8;
-/// A wide sheet has few bands, so threads also take panels of this many columns.
+/// This many lines are summed as floats, for speed. Their sum is then added to a double, for
+/// accuracy.
+constexpr int64_t kLinesPerRun = 8;
+/// A wide matrix has too few blocks to occupy every thread, so each block is also divided into
+/// panels of this many columns.
 constexpr int64_t kPanel = 1024;
 
-inline void clear_sums(const Sheet& sheet, void* scratch) {
-  std::fill(sheet.sums(scratch, 0, 0), sheet.sums(scratch, sheet.bands, 0), 0.0);
+inline void clear_sums(const MatrixLayout& matrix, void* scratch) {
+  std::fill(matrix.sums(scratch, 0, 0), matrix.sums(scratch, matrix.blocks, 0), 0.0);
 }
 
-/// Adds up the bands, then the rows of a line. Returns each column's total.
-inline const double* gather_sums(const Sheet& sheet, void* scratch, int64_t which) {
-  double* totals = sheet.sums(scratch, 0, which);
-  for (int64_t band = 1; band < sheet.bands; ++band) {
-    const double* sums = sheet.sums(scratch, band, which);
-    for (int64_t at = 0; at < sheet.width; ++at) totals[at] += sums[at];
+/// Adds up the sums of all blocks, and then those of the rows that share a line. Returns each
+/// column's total.
+inline const double* gather_sums(const MatrixLayout& matrix, void* scratch, int64_t which) {
+  double* totals = matrix.sums(scratch, 0, which);
+  for (int64_t block = 1; block < matrix.blocks; ++block) {
+    const double* sums = matrix.sums(scratch, block, which);
+    for (int64_t at = 0; at < matrix.width; ++at) totals[at] += sums[at];
   }
-  for (int64_t at = sheet.width - 1; at >= sheet.columns; --at) {
-    totals[at - sheet.columns] += totals[at];
+  for (int64_t at = matrix.width - 1; at >= matrix.columns; --at) {
+    totals[at - matrix.columns] += totals[at];
   }
   return totals;
 }
 
-/// Adds the terms of a band's panel, which starts at `begin`, to that band's sums.
+/// Adds the terms of one panel, which starts at column `begin`, to the sums of its block.
 template <size_t count, class Body>
-void sum_panel(const Sheet& sheet, void* scratch, int64_t band, int64_t begin, Body terms) {
-  static_assert(count <= Sheet::kSums);
-  const int64_t end = std::min(begin + kPanel, sheet.width), last = sheet.first_line(band + 1);
+void sum_panel(const MatrixLayout& matrix, void* scratch, int64_t block, int64_t begin,
+               Body terms) {
+  static_assert(count <= MatrixLayout::kSums);
+  const int64_t end = std::min(begin + kPanel, matrix.width), last = matrix.first_line(block + 1);
   Terms<count> panel[kPanel / kLanes];
   const auto run = [&](auto at) -> Terms<count>& {
     return panel[static_cast<size_t>(at.index - begin) / kLanes];
   };
-  for (int64_t first = sheet.first_line(band); first < last; first += kRunOfLines) {
-    for_lanes(begin, end, [&](auto at) { run(at) = {}; });
-    // Line by line, since a walk down the columns would defeat the prefetcher.
-    for (int64_t line = first; line < std::min(first + kRunOfLines, last); ++line) {
-      const int64_t offset = line * sheet.width;
-      for_lanes(begin, std::min(end, sheet.elements - offset), [&](auto at) {
+  for (int64_t first = matrix.first_line(block); first < last; first += kLinesPerRun) {
+    for_vectors(begin, end, [&](auto at) { run(at) = {}; });
+    // The loop goes line by line, because a walk down the columns would defeat the prefetcher.
+    for (int64_t line = first; line < std::min(first + kLinesPerRun, last); ++line) {
+      const int64_t offset = line * matrix.width;
+      for_vectors(begin, std::min(end, matrix.elements - offset), [&](auto at) {
         const Terms<count> values = terms(offset, at);
-        for (size_t i = 0; i < count; ++i) run(at)[i] += at.only(values[i], 0);
+        for (size_t i = 0; i < count; ++i) run(at)[i] += at.masked(values[i], 0);
       });
     }
-    for_lanes(begin, end, [&](auto at) {
+    for_vectors(begin, end, [&](auto at) {
       for (size_t i = 0; i < count; ++i) {
-        add_to_doubles(sheet.sums(scratch, band, i) + at.index, run(at)[i]);
+        add_to_doubles(matrix.sums(scratch, block, i) + at.index, run(at)[i]);
       }
     });
   }
@@ -56,31 +60,31 @@ void sum_panel(const Sheet& sheet, void* scratch, int64_t band, int64_t begin, B
 
 /// Returns, for each of the Terms that `terms(offset, at)` gives, its sum down each column.
 template <size_t count, class Body>
-std::array<const double*, count> sum_columns(const Team* team, Sheet sheet, void* scratch,
-                                             Body terms) {
-  const int64_t panels = divide_up(sheet.width, kPanel);
-  clear_sums(sheet, scratch);
-  for_items(team, sheet.bands * panels, sheet.elements, [=](int64_t item) {
-    sum_panel<count>(sheet, scratch, item / panels, item % panels * kPanel, terms);
+std::array<const double*, count> sum_columns(const ThreadPool* pool, MatrixLayout matrix,
+                                             void* scratch, Body terms) {
+  const int64_t panels = divide_up(matrix.width, kPanel);
+  clear_sums(matrix, scratch);
+  for_items(pool, matrix.blocks * panels, matrix.elements, [=](int64_t item) {
+    sum_panel<count>(matrix, scratch, item / panels, item % panels * kPanel, terms);
   });
   std::array<const double*, count> totals;
-  for (size_t i = 0; i < count; ++i) totals[i] = gather_sums(sheet, scratch, i);
+  for (size_t i = 0; i < count; ++i) totals[i] = gather_sums(matrix, scratch, i);
   return totals;
 }
 
 /// Calls `body(offset, at)` for each vector of each line.
 template <class Body>
-void for_lines(const Team* team, Sheet sheet, Body body) {
-  for_rows(team, sheet.lines, sheet.width, [=](int64_t, int64_t offset) {
-    for_lanes(0, std::min(sheet.width, sheet.elements - offset),
-              [&](auto at) { body(offset, at); });
+void for_lines(const ThreadPool* pool, MatrixLayout matrix, Body body) {
+  for_rows(pool, matrix.lines, matrix.width, [=](int64_t, int64_t offset) {
+    for_vectors(0, std::min(matrix.width, matrix.elements - offset),
+                [&](auto at) { body(offset, at); });
   });
 }
 
-inline void column_sums(const Team* team, const float* x, float* sums, void* scratch, int64_t rows,
-                        int64_t columns) {
+inline void column_sums(const ThreadPool* pool, const float* x, float* sums, void* scratch,
+                        int64_t rows, int64_t columns) {
   const auto [totals] =
-      sum_columns<1>(team, Sheet::folded(rows, columns), scratch,
+      sum_columns<1>(pool, MatrixLayout::packed(rows, columns), scratch,
                      [=](int64_t offset, auto at) { return Terms<1>{at.load(x + offset)}; });
   std::copy_n(totals, columns, sums);
 }

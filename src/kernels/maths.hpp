@@ -1,8 +1,8 @@
-/// Functions of vectors, good to a few units in the last place. All of them pass NaN on.
+/// Elementary functions of vectors. They are accurate to a few ULP, and propagate NaN.
 /// The polynomials are minimax fits of the relative error, over the ranges given.
 #pragma once
 
-#include "kernels/lanes.hpp"
+#include "kernels/simd.hpp"
 
 namespace allocator::kernels::INSTRUCTION_SET {
 
@@ -18,41 +18,44 @@ ALLOCATOR_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
   return value;
 }
 
-/// e^(x + extra), for x up to 88, where `extra` holds bits that x has no room for. It is 0 where it
-/// would be close to subnormal, since such numbers slow down whatever reads them.
+/// Returns e^(x + extra) for x up to 88. `extra` is a small correction that x has too few bits to
+/// hold. Results close to subnormal become 0, because subnormal numbers slow down later arithmetic.
 ALLOCATOR_INLINE Floats exp(Floats x, Floats extra = splat(-0.0f)) {
   constexpr float kLowest = -87, kLog2E = 1.44269504f;
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  // Adding it rounds to an integer, and leaves that power of two's exponent in the low bits.
+  // Adding kRounder rounds a float to an integer n, and leaves 2^n's exponent field in the low
+  // bits.
   constexpr float kRounder = 0x1.8p23f + 127;
 
-  const auto vanishes = x < kLowest;
-  x = vanishes ? Floats{} : x;
+  const auto underflows = x < kLowest;
+  x = underflows ? Floats{} : x;
   const Floats rounded = multiply_add(x, kLog2E, kRounder);
   const Floats twos = rounded - kRounder;
   const Floats rest = multiply_add(twos, -kLn2Low, multiply_add(twos, -kLn2High, x)) + extra;
   const Floats near_one =  // rest is in [-0.35, 0.35]
       polynomial(rest, 0.0013901527f, 0.008363733f, 0.04166686f, 0.16666573f, 0.5f, 1.0f, 1.0f);
-  return vanishes ? Floats{} : near_one * Floats(Bits(rounded) << 23);
+  return underflows ? Floats{} : near_one * Floats(Bits(rounded) << 23);
 }
 
-/// Of the standard normal distribution.
+/// The standard normal distribution at one point x.
 struct Normal {
   Floats density;
-  Floats tail;  ///< The chance of exceeding |x|.
+  Floats tail;  ///< The probability of exceeding |x|.
 };
 
 ALLOCATOR_INLINE Normal normal(Floats x) {
   constexpr float kFarthest = 14, kPeak = 0.39894228f;
   const Floats distance = abs(x) > kFarthest ? splat(kFarthest) : abs(x);
-  // exp would magnify the rounding of a square, so take that of the upper bits, which is exact.
+  // exp would magnify the rounding error of x * x. The square of x's upper bits is exact, so the
+  // remainder is passed separately.
   const Floats upper = Floats(Bits(distance) & 0xfffff000);
-  const Floats bell = exp(-0.5f * upper * upper, 0.5f * (upper - distance) * (upper + distance));
+  const Floats gaussian =
+      exp(-0.5f * upper * upper, 0.5f * (upper - distance) * (upper + distance));
   const Floats t = 1 / multiply_add(distance, 0.28125f, 1.0f);
-  const Floats ratio =  // tail / bell / t, up to kFarthest
+  const Floats ratio =  // tail / gaussian / t, up to kFarthest
       polynomial(t, 0.021821065f, -0.07741116f, 0.057122756f, 0.03160257f, 0.0469545f, 0.09429653f,
                  0.10088911f, 0.11254097f, 0.11218369f);
-  return {bell * kPeak, bell * t * ratio};
+  return {gaussian * kPeak, gaussian * t * ratio};
 }
 
 ALLOCATOR_INLINE Floats error_function(Floats x) {

@@ -2,15 +2,15 @@
 
 #include <numeric>
 
-#include "kernels/team.hpp"
+#include "kernels/parallel.hpp"
 
 namespace allocator::kernels::INSTRUCTION_SET {
 
-inline void adamw(const Team* team, const float* gradient, const float* c, const float* scale,
+inline void adamw(const ThreadPool* pool, const float* gradient, const float* c, const float* scale,
                   float* weight, float* mean, float* square, int64_t count) {
   const float decay = c[0], mean_share = c[1], beta2 = c[2], square_share = c[3];
   const float step_size = c[4], correction = c[5], epsilon = c[6], factor = scale ? *scale : 1;
-  for_elements(team, count, [=](auto at) {
+  for_elements(pool, count, [=](auto at) {
     const Floats g = at.load(gradient) * factor;
     const Floats new_mean = at.load(mean) + (g - at.load(mean)) * mean_share;
     const Floats new_square = at.load(square) * beta2 + g * g * square_share;
@@ -21,11 +21,11 @@ inline void adamw(const Team* team, const float* gradient, const float* c, const
   });
 }
 
-inline void sgd(const Team* team, const float* gradient, const float* c, const float* scale,
+inline void sgd(const ThreadPool* pool, const float* gradient, const float* c, const float* scale,
                 float* weight, float* velocity, int64_t count) {
   const float rate = c[0], weight_decay = c[1], momentum = c[2], undamped = c[3];
   const float gradient_share = c[4], velocity_share = c[5], factor = scale ? *scale : 1;
-  for_elements(team, count, [=](auto at) {
+  for_elements(pool, count, [=](auto at) {
     const Floats old_weight = at.load(weight);
     Floats direction = at.load(gradient) * factor + old_weight * weight_decay;
     if (velocity) {
@@ -37,17 +37,17 @@ inline void sgd(const Team* team, const float* gradient, const float* c, const f
   });
 }
 
-inline void sum_of_squares(const Team* team, const float* x, float* total, void* scratch,
+inline void sum_of_squares(const ThreadPool* pool, const float* x, float* total, void* scratch,
                            int64_t count) {
   const int64_t length =
-      std::max(divide_up(count, kMostPieces * kLine) * kLine, kElementsWorthAThread);
-  const int64_t pieces = divide_up(count, length);
+      std::max(divide_up(count, kMaxChunks * kCacheLineFloats) * kCacheLineFloats, kGrainSize);
+  const int64_t chunks = divide_up(count, length);
   double* sums = aligned(scratch);
-  for_items(team, pieces, count, [=](int64_t piece) {
-    sums[piece] = sum(piece * length, std::min((piece + 1) * length, count),
+  for_items(pool, chunks, count, [=](int64_t chunk) {
+    sums[chunk] = sum(chunk * length, std::min((chunk + 1) * length, count),
                       [=](auto at) { return at.load(x) * at.load(x); });
   });
-  *total = static_cast<float>(std::accumulate(sums, sums + pieces, 0.0));
+  *total = static_cast<float>(std::accumulate(sums, sums + chunks, 0.0));
 }
 
 }  // namespace allocator::kernels::INSTRUCTION_SET

@@ -13,7 +13,7 @@
 
 namespace allocator::kernels {
 
-/// The kernels as compiled for one instruction set.
+/// Pointers to the kernels that were compiled for one instruction set.
 struct Table {
 #define ALLOCATOR_FIELD(name) decltype(&kernel_##name) name;
   ALLOCATOR_KERNELS(ALLOCATOR_FIELD)

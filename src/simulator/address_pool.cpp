@@ -65,7 +65,7 @@ void AddressPool::discard_free_pages() {
 }
 
 void AddressPool::grow(size_t least) {
-  // Geometric growth, so that the address space ends before the table of chunks does.
+  // Chunks grow geometrically, so that the address space runs out before the table of chunks does.
   const size_t size = align_up(std::max({least, 4 * GiB, mapped_bytes_ / 4}), GiB);
   void* chunk =
       mmap(nullptr, size, protection_, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -10,8 +10,9 @@
 
 namespace allocator::simulator {
 
-/// Best-fit ranges out of a few large mappings, which cost nothing until touched. A range that
-/// comes back keeps its bytes, and stays recognisable as ours. Only contains() is thread-safe.
+/// Allocates best-fit ranges from a few large mappings, which use no memory until they are touched.
+/// A freed range keeps its bytes, and contains() still recognises it, so that a use after free can
+/// be reported. Only contains() is thread-safe.
 class AddressPool {
  public:
   explicit AddressPool(int protection) : protection_(protection) {}

@@ -1,2 +1,2 @@
-// Linked on its own under each vendor library's name. The result is empty and depends on the
-// simulator, where the loader then finds the functions.
+// This empty file is linked once under each vendor library's name. Each result depends on the
+// simulator, so the loader finds the vendor's functions there.

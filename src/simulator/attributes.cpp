@@ -37,7 +37,7 @@ int cuda_attribute(int attribute) {
     case 99:   // can register host memory
     case 102:  // virtual memory management
       return 1;
-    default:  // most of the others say whether a feature is there
+    default:  // Most other attributes are feature flags, and 0 means absent.
       return 0;
   }
 }

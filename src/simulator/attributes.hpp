@@ -1,4 +1,4 @@
-// What the drivers say about themselves, their devices and their pointers.
+// The attributes that the simulated drivers report for themselves, their devices and pointers.
 #pragma once
 
 #include "simulator/common.hpp"
@@ -8,7 +8,7 @@ namespace allocator::simulator {
 constexpr int kCudaVersion = 13000;
 constexpr int kHipVersion = 70'125'424;
 
-/// How the structures of HIP and of CUDA's runtime both begin.
+/// The first fields of both hipPointerAttribute_t and cudaPointerAttributes.
 struct PointerAttributes {
   int type;
   int device;
@@ -22,7 +22,7 @@ struct HipPointerAttributes {
   unsigned flags;
 };
 
-/// cudaDeviceProp, with the fields that stay zero run together.
+/// The layout of cudaDeviceProp. Neighbouring fields that stay zero are merged into arrays.
 struct CudaProperties {
   char name[256];
   char identifiers[32];
@@ -41,7 +41,7 @@ struct CudaProperties {
   int others[155];
 };
 
-/// The driver and the runtime number their attributes alike.
+/// CUDA's driver and runtime number their attributes alike, so cuda_attribute serves both.
 int cuda_attribute(int attribute);
 int hip_attribute(int attribute);
 
@@ -49,7 +49,7 @@ CudaProperties cuda_properties(Gpu& gpu, int device);
 
 PointerAttributes pointer_attributes(Gpu& gpu, Word address);
 
-/// One CUpointer_attribute. With no allocation, the value is zero.
+/// Writes one CUpointer_attribute to `value`. The value is zero if `allocation` is null.
 void get_pointer_attribute(Gpu& gpu, void* value, int attribute, Word address,
                            const Allocation* allocation);
 

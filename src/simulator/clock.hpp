@@ -6,26 +6,26 @@
 
 namespace allocator::simulator {
 
-/// A vector clock: for each stream's lane, how many of its operations come before some moment.
+/// A vector clock. For each stream's queue, it counts the operations that precede some moment.
 class Clock {
  public:
-  uint64_t operator[](size_t lane) const { return lane < ticks_.size() ? ticks_[lane] : 0; }
+  uint64_t operator[](size_t queue) const { return queue < ticks_.size() ? ticks_[queue] : 0; }
 
-  uint64_t advance(size_t lane) {
-    if (lane >= ticks_.size()) ticks_.resize(lane + 1);
-    return ++ticks_[lane];
+  uint64_t advance(size_t queue) {
+    if (queue >= ticks_.size()) ticks_.resize(queue + 1);
+    return ++ticks_[queue];
   }
 
   void join(const Clock& other) {
     if (other.ticks_.size() > ticks_.size()) ticks_.resize(other.ticks_.size());
-    for (size_t lane = 0; lane < other.ticks_.size(); ++lane) {
-      ticks_[lane] = std::max(ticks_[lane], other.ticks_[lane]);
+    for (size_t queue = 0; queue < other.ticks_.size(); ++queue) {
+      ticks_[queue] = std::max(ticks_[queue], other.ticks_[queue]);
     }
   }
 
   bool covers(const Clock& other) const {
-    for (size_t lane = 0; lane < other.ticks_.size(); ++lane) {
-      if ((*this)[lane] < other.ticks_[lane]) return false;
+    for (size_t queue = 0; queue < other.ticks_.size(); ++queue) {
+      if ((*this)[queue] < other.ticks_[queue]) return false;
     }
     return true;
   }

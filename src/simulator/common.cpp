@@ -65,10 +65,11 @@ void get_address_range(Gpu& gpu, Word* begin, size_t* size, Word address) {
   if (size) *size = allocation->size;
 }
 
-void copy(Gpu& gpu, Stream& stream, Word to, Word from, size_t size, int direction, bool plain) {
+void copy(Gpu& gpu, Stream& stream, Word to, Word from, size_t size, int direction,
+          bool synchronous) {
   require(direction >= kHostToHost && direction <= kAnyDirection, "no such direction");
   if (direction != kAnyDirection && size) {
-    // Pinned memory passes for either side.
+    // Pinned memory is accepted as either the host side or the device side of a copy.
     const auto fits = [&](Word address, bool device) {
       return device ? Memory::is_device_address(address) || gpu.memory.find(address)
                     : !Memory::is_device_address(address);
@@ -76,7 +77,7 @@ void copy(Gpu& gpu, Stream& stream, Word to, Word from, size_t size, int directi
     require(fits(to, direction & kHostToDevice) && fits(from, direction & kDeviceToHost),
             "the addresses do not match the direction");
   }
-  gpu.operations.copy(stream, to, from, size, plain);
+  gpu.operations.copy(stream, to, from, size, synchronous);
 }
 
 void get_granularity(Gpu& gpu, size_t* size, const AllocationProperties* properties, int option) {
@@ -144,7 +145,7 @@ unsigned stream_flags(Gpu& gpu, Word stream) {
   return stream > kPerThreadStream && !gpu.stream(stream).blocking ? kNonBlockingStream : 0;
 }
 
-Status ask_stream(Gpu& gpu, Word stream, bool block) {
+Status query_stream(Gpu& gpu, Word stream, bool block) {
   gpu.check_unsafe_call();
   return gpu.streams.reached(gpu.stream(stream), block) ? kSuccess : kNotReady;
 }
@@ -168,7 +169,8 @@ void end_capture(Gpu& gpu, Word stream, Word* graph) {
 
 void launch_host_function(Gpu& gpu, Word stream, void (*function)(void*), void* argument) {
   require(function, "the function is null");
-  gpu.operations.launch(gpu.busy_stream(stream), {}, 0, [=](void* const*) { function(argument); });
+  gpu.operations.launch(gpu.stream_for_work(stream), {}, 0,
+                        [=](void* const*) { function(argument); });
 }
 
 void create_event(Gpu& gpu, int device, Word* event, unsigned flags) {
@@ -177,10 +179,10 @@ void create_event(Gpu& gpu, int device, Word* event, unsigned flags) {
 }
 
 void record_event(Gpu& gpu, Word event, Word stream) {
-  gpu.streams.record(gpu.streams.event(event), gpu.busy_stream(stream));
+  gpu.streams.record(gpu.streams.event(event), gpu.stream_for_work(stream));
 }
 
-Status ask_event(Gpu& gpu, Word event, bool block) {
+Status query_event(Gpu& gpu, Word event, bool block) {
   gpu.check_unsafe_call();
   return gpu.streams.reached(gpu.streams.event(event), block) ? kSuccess : kNotReady;
 }

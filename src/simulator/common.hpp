@@ -1,4 +1,4 @@
-// The calls that differ between the vendors in name alone, and the structures that they share.
+// The driver calls that CUDA and HIP share apart from their names, and the structures they take.
 #pragma once
 
 #include "simulator/entry.hpp"
@@ -35,7 +35,8 @@ void get_address_range(Gpu& gpu, Word* begin, size_t* size, Word address);
 
 enum Direction : int { kHostToHost, kHostToDevice, kDeviceToHost, kDeviceToDevice, kAnyDirection };
 
-void copy(Gpu& gpu, Stream& stream, Word to, Word from, size_t size, int direction, bool plain);
+void copy(Gpu& gpu, Stream& stream, Word to, Word from, size_t size, int direction,
+          bool synchronous);
 
 void get_granularity(Gpu& gpu, size_t* size, const AllocationProperties* properties, int option);
 void reserve_addresses(Gpu& gpu, Word* address, size_t size, size_t alignment, uint64_t flags);
@@ -48,7 +49,7 @@ void set_access(Gpu& gpu, Word address, size_t size, const AccessDescription* gr
 void create_stream(Gpu& gpu, int device, Word* stream, unsigned flags);
 void destroy_stream(Gpu& gpu, Word stream);
 unsigned stream_flags(Gpu& gpu, Word stream);
-Status ask_stream(Gpu& gpu, Word stream, bool block);
+Status query_stream(Gpu& gpu, Word stream, bool block);
 void wait_event(Gpu& gpu, Word stream, Word event, unsigned flags);
 void exchange_capture_mode(Gpu& gpu, int* mode);
 void end_capture(Gpu& gpu, Word stream, Word* graph);
@@ -56,7 +57,7 @@ void launch_host_function(Gpu& gpu, Word stream, void (*function)(void*), void* 
 
 void create_event(Gpu& gpu, int device, Word* event, unsigned flags);
 void record_event(Gpu& gpu, Word event, Word stream);
-Status ask_event(Gpu& gpu, Word event, bool block);
+Status query_event(Gpu& gpu, Word event, bool block);
 Status elapsed_time(Gpu& gpu, float* milliseconds, Word start, Word end);
 
 void get_device_name(Gpu& gpu, char* name, int length, int device);

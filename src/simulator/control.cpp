@@ -1,4 +1,5 @@
-// What allocator.testing calls. These are not driver calls: they are neither counted nor failed.
+// The functions that allocator.testing calls. They are not driver calls, so they are not counted
+// and cannot be made to fail.
 #include <cstring>
 #include <memory>
 
@@ -7,9 +8,9 @@
 namespace allocator::simulator {
 namespace {
 
-/// The stream that a test names, by handle or as a default stream of `device`.
+/// Returns the stream with this handle. A default stream's handle means that of `device`.
 Stream& named(Gpu& gpu, int device, void* stream) {
-  return gpu.busy_stream(core::as_address(stream), gpu.checked(device));
+  return gpu.stream_for_work(core::as_address(stream), gpu.checked(device));
 }
 
 std::string json_hazards(const Gpu& gpu) {
@@ -53,7 +54,7 @@ SIMULATOR_API const char* allocator_simulator_reason() { return last_reason(); }
 
 SIMULATOR_API int allocator_simulator_open(int vendor, int devices, size_t capacity, int schedule,
                                            uint64_t seed) {
-  if ((vendor != kCuda && vendor != kRocm) || devices < 1 || devices > kMostDevices ||
+  if ((vendor != kCuda && vendor != kRocm) || devices < 1 || devices > kMaxDevices ||
       schedule < 0 || schedule > static_cast<int>(Schedule::kSeeded)) {
     return fail(kInvalidValue, "no such vendor, number of devices or schedule");
   }
@@ -65,12 +66,13 @@ SIMULATOR_API int allocator_simulator_open(int vendor, int devices, size_t capac
   return kSuccess;
 }
 
-/// Work that is still queued never runs.
+/// Ends the simulation. Work that is still queued never runs.
 SIMULATOR_API int allocator_simulator_close(int vendor) {
   return control(vendor, "close", [&](Gpu& gpu) {
     if (!gpu.forked) gpu.scheduler.wait_for_callers();
     slots[vendor].gpu = nullptr;
-    // A forked child lacks the threads that were within a call, so it cannot clean up after them.
+    // A forked child lacks the threads that were inside a call, so it cannot safely delete the
+    // state.
     if (!gpu.forked) delete &gpu;
   });
 }
@@ -80,7 +82,7 @@ SIMULATOR_API int allocator_simulator_number(int vendor, const char* name, int d
   return control(vendor, "number", [&](Gpu& gpu) { *value = read_number(gpu, name, device); });
 }
 
-/// Gives `name` as JSON, which is valid until this thread asks again.
+/// Returns the report called `name` as JSON. The text is valid until this thread's next report.
 SIMULATOR_API int allocator_simulator_report(int vendor, const char* name, const char** json) {
   thread_local std::string text;
   return control(vendor, "report", [&](Gpu& gpu) {

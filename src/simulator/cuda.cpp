@@ -1,4 +1,4 @@
-// The face of libcuda.so.1, under the names that cuda.h 13.0 gives its functions.
+// The exported functions of libcuda.so.1, under the names that cuda.h 13.0 gives them.
 #include "simulator/attributes.hpp"
 #include "simulator/common.hpp"
 
@@ -14,7 +14,7 @@ int cuda(const char* name, Body&& body) {
 }
 
 /// Copies and fills need a current context even when their stream is named.
-Stream& work_stream(Gpu& gpu, Word stream) { return gpu.busy_stream(stream, gpu.current()); }
+Stream& work_stream(Gpu& gpu, Word stream) { return gpu.stream_for_work(stream, gpu.current()); }
 
 }  // namespace
 
@@ -345,11 +345,11 @@ SIMULATOR_API int cuStreamGetFlags(Word stream, unsigned* flags) {
 }
 
 SIMULATOR_API int cuStreamQuery(Word stream) {
-  return cuda(__func__, [&](Gpu& gpu) { return ask_stream(gpu, stream, false); });
+  return cuda(__func__, [&](Gpu& gpu) { return query_stream(gpu, stream, false); });
 }
 
 SIMULATOR_API int cuStreamSynchronize(Word stream) {
-  return cuda(__func__, [&](Gpu& gpu) { return ask_stream(gpu, stream, true); });
+  return cuda(__func__, [&](Gpu& gpu) { return query_stream(gpu, stream, true); });
 }
 
 SIMULATOR_API int cuStreamWaitEvent(Word stream, Word event, unsigned flags) {
@@ -393,11 +393,11 @@ SIMULATOR_API int cuEventRecord(Word event, Word stream) {
 }
 
 SIMULATOR_API int cuEventQuery(Word event) {
-  return cuda(__func__, [&](Gpu& gpu) { return ask_event(gpu, event, false); });
+  return cuda(__func__, [&](Gpu& gpu) { return query_event(gpu, event, false); });
 }
 
 SIMULATOR_API int cuEventSynchronize(Word event) {
-  return cuda(__func__, [&](Gpu& gpu) { return ask_event(gpu, event, true); });
+  return cuda(__func__, [&](Gpu& gpu) { return query_event(gpu, event, true); });
 }
 
 SIMULATOR_API int cuEventElapsedTime_v2(float* milliseconds, Word start, Word end) {

@@ -1,5 +1,5 @@
-// The face of libcudart.so.13, for LD_PRELOAD. The real runtime cannot run on the simulator, since
-// it asks the driver for private tables.
+// The exported functions of libcudart.so.13, for LD_PRELOAD. The real runtime cannot run on the
+// simulator, because it asks the driver for private tables.
 #include <utility>
 
 #include "simulator/attributes.hpp"
@@ -14,14 +14,14 @@ int runtime(const char* name, Body&& body) {
   return runtime_call(kCuda, name, body);
 }
 
-/// The current device. A thread with no context is given the first device's.
-int bound(Gpu& gpu) {
+/// Returns the current device. A thread that has no context first gets that of device 0.
+int bind_device(Gpu& gpu) {
   if (gpu.current_or_none() == kNoContext) gpu.set_current(0);
   return gpu.current();
 }
 
 Word usable(Gpu& gpu, Word stream) {
-  if (stream <= kPerThreadStream) bound(gpu);
+  if (stream <= kPerThreadStream) bind_device(gpu);
   return stream;
 }
 
@@ -95,40 +95,42 @@ SIMULATOR_API int cudaDeviceCanAccessPeer(int* can, int device, int peer) {
 SIMULATOR_API int cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
   return runtime(__func__, [&](Gpu& gpu) {
     require(flags == 0, "the flags must be zero");
-    gpu.operations.enable_peer(bound(gpu), gpu.checked(peer));
+    gpu.operations.enable_peer(bind_device(gpu), gpu.checked(peer));
   });
 }
 
 SIMULATOR_API int cudaDeviceSynchronize() {
-  return runtime(__func__, [&](Gpu& gpu) { gpu.streams.synchronize(bound(gpu)); });
+  return runtime(__func__, [&](Gpu& gpu) { gpu.streams.synchronize(bind_device(gpu)); });
 }
 
 // Memory.
 
 SIMULATOR_API int cudaMemGetInfo(size_t* free, size_t* total) {
-  return runtime(__func__, [&](Gpu& gpu) { get_memory_info(gpu, bound(gpu), free, total); });
+  return runtime(__func__, [&](Gpu& gpu) { get_memory_info(gpu, bind_device(gpu), free, total); });
 }
 
 SIMULATOR_API int cudaMalloc(Word* address, size_t size) {
   return runtime(__func__, [&](Gpu& gpu) {
     out(address) = 0;
-    if (size) allocate(gpu, bound(gpu), address, size);
+    if (size) allocate(gpu, bind_device(gpu), address, size);
   });
 }
 
 SIMULATOR_API int cudaFree(Word address) {
   return runtime(__func__, [&](Gpu& gpu) {
-    bound(gpu);
+    bind_device(gpu);
     free_memory(gpu, address, Allocation::kDevice, true);
   });
 }
 
 SIMULATOR_API int cudaHostAlloc(Word* address, size_t size, unsigned) {
-  return runtime(__func__, [&](Gpu& gpu) { allocate_pinned(gpu, bound(gpu), address, size); });
+  return runtime(__func__,
+                 [&](Gpu& gpu) { allocate_pinned(gpu, bind_device(gpu), address, size); });
 }
 
 SIMULATOR_API int cudaMallocHost(Word* address, size_t size) {
-  return runtime(__func__, [&](Gpu& gpu) { allocate_pinned(gpu, bound(gpu), address, size); });
+  return runtime(__func__,
+                 [&](Gpu& gpu) { allocate_pinned(gpu, bind_device(gpu), address, size); });
 }
 
 SIMULATOR_API int cudaFreeHost(Word address) {
@@ -136,7 +138,7 @@ SIMULATOR_API int cudaFreeHost(Word address) {
 }
 
 SIMULATOR_API int cudaHostRegister(Word address, size_t size, unsigned) {
-  return runtime(__func__, [&](Gpu& gpu) { register_host(gpu, bound(gpu), address, size); });
+  return runtime(__func__, [&](Gpu& gpu) { register_host(gpu, bind_device(gpu), address, size); });
 }
 
 SIMULATOR_API int cudaHostUnregister(Word address) {
@@ -156,31 +158,31 @@ SIMULATOR_API int cudaPointerGetAttributes(PointerAttributes* attributes, Word a
 
 SIMULATOR_API int cudaMemcpy(Word to, Word from, size_t size, int direction) {
   return runtime(__func__, [&](Gpu& gpu) {
-    copy(gpu, gpu.busy_stream(usable(gpu, 0)), to, from, size, direction, true);
+    copy(gpu, gpu.stream_for_work(usable(gpu, 0)), to, from, size, direction, true);
   });
 }
 
 SIMULATOR_API int cudaMemcpyAsync(Word to, Word from, size_t size, int direction, Word stream) {
   return runtime(__func__, [&](Gpu& gpu) {
-    copy(gpu, gpu.busy_stream(usable(gpu, stream)), to, from, size, direction, false);
+    copy(gpu, gpu.stream_for_work(usable(gpu, stream)), to, from, size, direction, false);
   });
 }
 
 SIMULATOR_API int cudaMemcpyPeerAsync(Word to, int, Word from, int, size_t size, Word stream) {
   return runtime(__func__, [&](Gpu& gpu) {
-    copy(gpu, gpu.busy_stream(usable(gpu, stream)), to, from, size, kDeviceToDevice, false);
+    copy(gpu, gpu.stream_for_work(usable(gpu, stream)), to, from, size, kDeviceToDevice, false);
   });
 }
 
 SIMULATOR_API int cudaMemset(Word address, int byte, size_t size) {
   return runtime(__func__, [&](Gpu& gpu) {
-    gpu.operations.fill(gpu.busy_stream(usable(gpu, 0)), {address, size}, byte);
+    gpu.operations.fill(gpu.stream_for_work(usable(gpu, 0)), {address, size}, byte);
   });
 }
 
 SIMULATOR_API int cudaMemsetAsync(Word address, int byte, size_t size, Word stream) {
   return runtime(__func__, [&](Gpu& gpu) {
-    gpu.operations.fill(gpu.busy_stream(usable(gpu, stream)), {address, size}, byte);
+    gpu.operations.fill(gpu.stream_for_work(usable(gpu, stream)), {address, size}, byte);
   });
 }
 
@@ -193,15 +195,15 @@ SIMULATOR_API int cudaLaunchHostFunc(Word stream, void (*function)(void*), void*
 // Streams and events.
 
 SIMULATOR_API int cudaStreamCreate(Word* stream) {
-  return runtime(__func__, [&](Gpu& gpu) { create_stream(gpu, bound(gpu), stream, 0); });
+  return runtime(__func__, [&](Gpu& gpu) { create_stream(gpu, bind_device(gpu), stream, 0); });
 }
 
 SIMULATOR_API int cudaStreamCreateWithFlags(Word* stream, unsigned flags) {
-  return runtime(__func__, [&](Gpu& gpu) { create_stream(gpu, bound(gpu), stream, flags); });
+  return runtime(__func__, [&](Gpu& gpu) { create_stream(gpu, bind_device(gpu), stream, flags); });
 }
 
 SIMULATOR_API int cudaStreamCreateWithPriority(Word* stream, unsigned flags, int) {
-  return runtime(__func__, [&](Gpu& gpu) { create_stream(gpu, bound(gpu), stream, flags); });
+  return runtime(__func__, [&](Gpu& gpu) { create_stream(gpu, bind_device(gpu), stream, flags); });
 }
 
 SIMULATOR_API int cudaStreamDestroy(Word stream) {
@@ -220,11 +222,11 @@ SIMULATOR_API int cudaStreamGetPriority(Word stream, int* priority) {
 }
 
 SIMULATOR_API int cudaStreamQuery(Word stream) {
-  return runtime(__func__, [&](Gpu& gpu) { return ask_stream(gpu, usable(gpu, stream), false); });
+  return runtime(__func__, [&](Gpu& gpu) { return query_stream(gpu, usable(gpu, stream), false); });
 }
 
 SIMULATOR_API int cudaStreamSynchronize(Word stream) {
-  return runtime(__func__, [&](Gpu& gpu) { return ask_stream(gpu, usable(gpu, stream), true); });
+  return runtime(__func__, [&](Gpu& gpu) { return query_stream(gpu, usable(gpu, stream), true); });
 }
 
 SIMULATOR_API int cudaStreamWaitEvent(Word stream, Word event, unsigned flags) {
@@ -250,11 +252,11 @@ SIMULATOR_API int cudaThreadExchangeStreamCaptureMode(int* mode) {
 }
 
 SIMULATOR_API int cudaEventCreate(Word* event) {
-  return runtime(__func__, [&](Gpu& gpu) { create_event(gpu, bound(gpu), event, 0); });
+  return runtime(__func__, [&](Gpu& gpu) { create_event(gpu, bind_device(gpu), event, 0); });
 }
 
 SIMULATOR_API int cudaEventCreateWithFlags(Word* event, unsigned flags) {
-  return runtime(__func__, [&](Gpu& gpu) { create_event(gpu, bound(gpu), event, flags); });
+  return runtime(__func__, [&](Gpu& gpu) { create_event(gpu, bind_device(gpu), event, flags); });
 }
 
 SIMULATOR_API int cudaEventDestroy(Word event) {
@@ -273,11 +275,11 @@ SIMULATOR_API int cudaEventRecordWithFlags(Word event, Word stream, unsigned fla
 }
 
 SIMULATOR_API int cudaEventQuery(Word event) {
-  return runtime(__func__, [&](Gpu& gpu) { return ask_event(gpu, event, false); });
+  return runtime(__func__, [&](Gpu& gpu) { return query_event(gpu, event, false); });
 }
 
 SIMULATOR_API int cudaEventSynchronize(Word event) {
-  return runtime(__func__, [&](Gpu& gpu) { return ask_event(gpu, event, true); });
+  return runtime(__func__, [&](Gpu& gpu) { return query_event(gpu, event, true); });
 }
 
 SIMULATOR_API int cudaEventElapsedTime(float* milliseconds, Word start, Word end) {

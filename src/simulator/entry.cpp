@@ -8,10 +8,10 @@
 namespace allocator::simulator {
 namespace {
 
-/// More than the library has functions.
-constexpr size_t kMostNames = 1024;
+/// This limit must exceed the number of functions that the library exports.
+constexpr size_t kMaxNames = 1024;
 
-std::atomic<const char*> names[kMostNames];
+std::atomic<const char*> names[kMaxNames];
 std::atomic<size_t> name_count{0};
 thread_local char reason_text[512];
 

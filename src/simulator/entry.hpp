@@ -1,4 +1,4 @@
-// What every exported function passes through: the lock, the counters and the exception barrier.
+// The wrappers around every exported function. They lock, count calls and catch exceptions.
 #pragma once
 
 #include <mutex>
@@ -18,15 +18,17 @@ struct Slot {
 
 inline Slot slots[2];
 
-/// Numbers the driver functions in the order of their first call.
+/// Assigns a driver function its index in Gpu::calls. It is called once, at the function's first
+/// call.
 size_t call_slot(const char* name);
 const char* call_name(size_t slot);
 
-/// Why this thread's last call failed.
+/// Returns the reason why this thread's last call failed.
 const char* last_reason();
 int fail(Status status, const char* reason) noexcept;
 
-/// Calls `body` with the vendor's simulation. It returns a status, or nothing for success.
+/// Calls `body` with the vendor's simulation, under its lock. `body` returns a status, or returns
+/// nothing to mean success.
 template <typename Body>
 int control(int vendor, const char* name, Body&& body) {
   if (vendor != kCuda && vendor != kRocm) return fail(kInvalidValue, "no such vendor");
@@ -48,10 +50,10 @@ int control(int vendor, const char* name, Body&& body) {
   }
 }
 
-/// The same for a driver function, whose calls are counted and can be made to fail.
+/// Like control(), for a driver function. Its calls are counted, and a test can make one fail.
 template <typename Body>
 int driver_call(Vendor vendor, const char* name, Body&& body) {
-  static const size_t slot = call_slot(name);  // each lambda is its own instantiation
+  static const size_t slot = call_slot(name);  // Each lambda instantiates its own static.
   return control(vendor, name, [&](Gpu& gpu) {
     if (slot >= gpu.calls.size()) gpu.calls.resize(slot + 1);
     ++gpu.calls[slot];
@@ -64,10 +66,11 @@ int driver_call(Vendor vendor, const char* name, Body&& body) {
   });
 }
 
-/// By vendor, what hipGetLastError and cudaGetLastError report.
+/// The status that cudaGetLastError and hipGetLastError report, indexed by vendor.
 inline thread_local int last_error[2];
 
-/// The same for HIP and CUDA's runtime, which start on their first call and remember errors.
+/// Like driver_call(), for HIP and CUDA's runtime. Both initialise themselves on their first call,
+/// and remember the last error.
 template <typename Body>
 int runtime_call(Vendor vendor, const char* name, Body&& body) {
   const int status = driver_call(vendor, name, [&](Gpu& gpu) {

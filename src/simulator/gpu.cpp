@@ -7,7 +7,8 @@
 namespace allocator::simulator {
 namespace {
 
-// A plain pointer, since a driver may be called from the destructors of other thread-local data.
+// This is a synchronous pointer with no destructor, because the destructors of other thread-local
+// data may still call the driver.
 thread_local ThreadState* thread_states = nullptr;
 
 void end_thread(void* states) {
@@ -105,7 +106,7 @@ Stream& Gpu::stream(uintptr_t handle, int device) {
   return *own[device];
 }
 
-Stream& Gpu::busy_stream(uintptr_t handle, int device) {
+Stream& Gpu::stream_for_work(uintptr_t handle, int device) {
   Stream& found = stream(handle, device);
   touch(found.device);
   return found;

@@ -7,10 +7,10 @@
 
 namespace allocator::simulator {
 
-constexpr int kMostDevices = 64;
+constexpr int kMaxDevices = 64;
 constexpr int kNoContext = -1;
 
-/// What a driver keeps for each thread.
+/// The state that a driver keeps for each thread.
 struct ThreadState {
   uintptr_t simulation = 0;
   /// CUDA's stack of contexts, each named by its device.
@@ -42,10 +42,11 @@ class Gpu {
   int current();
   void set_current(int device);
 
-  /// The default streams are those of `device`, or else of the current one.
+  /// Returns the stream with this handle. A default stream's handle means that of `device`, or of
+  /// the current device if none is given.
   Stream& stream(uintptr_t handle, int device = kNoContext);
-  /// The same, for a call that queues work.
-  Stream& busy_stream(uintptr_t handle, int device = kNoContext);
+  /// Like stream(), for a call that queues work. It also marks the stream's device as used.
+  Stream& stream_for_work(uintptr_t handle, int device = kNoContext);
   void check_unsafe_call() { streams.check_unsafe_call(thread().capture_mode); }
 
   const Vendor vendor;
@@ -59,7 +60,7 @@ class Gpu {
   uint64_t touched = 0;
   bool initialized = false;
   bool forked = false;
-  /// By call_slot().
+  /// The number of calls of each driver function, indexed by call_slot().
   std::vector<uint64_t> calls;
   uint64_t calls_until_failure = 0;
   const char* failed_call = nullptr;

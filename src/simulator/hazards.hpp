@@ -19,7 +19,8 @@ inline constexpr char kDeadEvent[] = "dead event";
 inline constexpr char kCapture[] = "capture";
 inline constexpr char kUnsupported[] = "unsupported";
 
-/// A mistake of the program, which a real GPU might have let pass. Zero means no stream or address.
+/// A mistake in the program that a real GPU might not report. `stream` and `address` are zero where
+/// they do not apply.
 struct Hazard {
   const char* kind;
   uintptr_t stream;
@@ -30,7 +31,7 @@ struct Hazard {
 class Hazards {
  public:
   void report(Hazard hazard) {
-    if (list_.size() < kMost) list_.push_back(std::move(hazard));
+    if (list_.size() < kMaxHazards) list_.push_back(std::move(hazard));
   }
 
   /// Reports the hazard and fails the call.
@@ -43,8 +44,8 @@ class Hazards {
   void clear() { list_.clear(); }
 
  private:
-  /// A bug in a long loop must not fill the memory.
-  static constexpr size_t kMost = 1000;
+  /// The list is capped, so that a bug in a long loop cannot fill the memory.
+  static constexpr size_t kMaxHazards = 1000;
 
   std::vector<Hazard> list_;
 };

@@ -1,4 +1,4 @@
-// The face of libamdhip64.so.7.
+// The exported functions of libamdhip64.so.7.
 #include <utility>
 
 #include "simulator/attributes.hpp"
@@ -183,81 +183,83 @@ SIMULATOR_API int hipMemSetAccess(Word address, size_t size, const AccessDescrip
 
 SIMULATOR_API int hipMemcpy(Word to, Word from, size_t size, int direction) {
   return hip(__func__,
-             [&](Gpu& gpu) { copy(gpu, gpu.busy_stream(0), to, from, size, direction, true); });
+             [&](Gpu& gpu) { copy(gpu, gpu.stream_for_work(0), to, from, size, direction, true); });
 }
 
 SIMULATOR_API int hipMemcpyAsync(Word to, Word from, size_t size, int direction, Word stream) {
   return hip(__func__, [&](Gpu& gpu) {
-    copy(gpu, gpu.busy_stream(stream), to, from, size, direction, false);
+    copy(gpu, gpu.stream_for_work(stream), to, from, size, direction, false);
   });
 }
 
 SIMULATOR_API int hipMemcpyWithStream(Word to, Word from, size_t size, int direction, Word stream) {
   return hip(__func__, [&](Gpu& gpu) {
-    copy(gpu, gpu.busy_stream(stream), to, from, size, direction, true);
+    copy(gpu, gpu.stream_for_work(stream), to, from, size, direction, true);
   });
 }
 
 SIMULATOR_API int hipMemcpyHtoD(Word to, Word from, size_t size) {
-  return hip(__func__,
-             [&](Gpu& gpu) { copy(gpu, gpu.busy_stream(0), to, from, size, kHostToDevice, true); });
+  return hip(__func__, [&](Gpu& gpu) {
+    copy(gpu, gpu.stream_for_work(0), to, from, size, kHostToDevice, true);
+  });
 }
 
 SIMULATOR_API int hipMemcpyHtoDAsync(Word to, Word from, size_t size, Word stream) {
   return hip(__func__, [&](Gpu& gpu) {
-    copy(gpu, gpu.busy_stream(stream), to, from, size, kHostToDevice, false);
+    copy(gpu, gpu.stream_for_work(stream), to, from, size, kHostToDevice, false);
   });
 }
 
 SIMULATOR_API int hipMemcpyDtoH(Word to, Word from, size_t size) {
-  return hip(__func__,
-             [&](Gpu& gpu) { copy(gpu, gpu.busy_stream(0), to, from, size, kDeviceToHost, true); });
+  return hip(__func__, [&](Gpu& gpu) {
+    copy(gpu, gpu.stream_for_work(0), to, from, size, kDeviceToHost, true);
+  });
 }
 
 SIMULATOR_API int hipMemcpyDtoHAsync(Word to, Word from, size_t size, Word stream) {
   return hip(__func__, [&](Gpu& gpu) {
-    copy(gpu, gpu.busy_stream(stream), to, from, size, kDeviceToHost, false);
+    copy(gpu, gpu.stream_for_work(stream), to, from, size, kDeviceToHost, false);
   });
 }
 
 SIMULATOR_API int hipMemcpyDtoD(Word to, Word from, size_t size) {
   return hip(__func__, [&](Gpu& gpu) {
-    copy(gpu, gpu.busy_stream(0), to, from, size, kDeviceToDevice, true);
+    copy(gpu, gpu.stream_for_work(0), to, from, size, kDeviceToDevice, true);
   });
 }
 
 SIMULATOR_API int hipMemcpyDtoDAsync(Word to, Word from, size_t size, Word stream) {
   return hip(__func__, [&](Gpu& gpu) {
-    copy(gpu, gpu.busy_stream(stream), to, from, size, kDeviceToDevice, false);
+    copy(gpu, gpu.stream_for_work(stream), to, from, size, kDeviceToDevice, false);
   });
 }
 
 SIMULATOR_API int hipMemcpyPeer(Word to, int, Word from, int, size_t size) {
   return hip(__func__, [&](Gpu& gpu) {
-    copy(gpu, gpu.busy_stream(0), to, from, size, kDeviceToDevice, true);
+    copy(gpu, gpu.stream_for_work(0), to, from, size, kDeviceToDevice, true);
   });
 }
 
 SIMULATOR_API int hipMemcpyPeerAsync(Word to, int, Word from, int, size_t size, Word stream) {
   return hip(__func__, [&](Gpu& gpu) {
-    copy(gpu, gpu.busy_stream(stream), to, from, size, kDeviceToDevice, false);
+    copy(gpu, gpu.stream_for_work(stream), to, from, size, kDeviceToDevice, false);
   });
 }
 
 SIMULATOR_API int hipMemset(Word address, int byte, size_t size) {
   return hip(__func__,
-             [&](Gpu& gpu) { gpu.operations.fill(gpu.busy_stream(0), {address, size}, byte); });
+             [&](Gpu& gpu) { gpu.operations.fill(gpu.stream_for_work(0), {address, size}, byte); });
 }
 
 SIMULATOR_API int hipMemsetAsync(Word address, int byte, size_t size, Word stream) {
   return hip(__func__, [&](Gpu& gpu) {
-    gpu.operations.fill(gpu.busy_stream(stream), {address, size}, byte);
+    gpu.operations.fill(gpu.stream_for_work(stream), {address, size}, byte);
   });
 }
 
 SIMULATOR_API int hipMemsetD8Async(Word address, unsigned char byte, size_t size, Word stream) {
   return hip(__func__, [&](Gpu& gpu) {
-    gpu.operations.fill(gpu.busy_stream(stream), {address, size}, byte);
+    gpu.operations.fill(gpu.stream_for_work(stream), {address, size}, byte);
   });
 }
 
@@ -309,11 +311,11 @@ SIMULATOR_API int hipStreamGetFlags(Word stream, unsigned* flags) {
 }
 
 SIMULATOR_API int hipStreamQuery(Word stream) {
-  return hip(__func__, [&](Gpu& gpu) { return ask_stream(gpu, stream, false); });
+  return hip(__func__, [&](Gpu& gpu) { return query_stream(gpu, stream, false); });
 }
 
 SIMULATOR_API int hipStreamSynchronize(Word stream) {
-  return hip(__func__, [&](Gpu& gpu) { return ask_stream(gpu, stream, true); });
+  return hip(__func__, [&](Gpu& gpu) { return query_stream(gpu, stream, true); });
 }
 
 SIMULATOR_API int hipStreamWaitEvent(Word stream, Word event, unsigned flags) {
@@ -358,11 +360,11 @@ SIMULATOR_API int hipEventRecord(Word event, Word stream) {
 }
 
 SIMULATOR_API int hipEventQuery(Word event) {
-  return hip(__func__, [&](Gpu& gpu) { return ask_event(gpu, event, false); });
+  return hip(__func__, [&](Gpu& gpu) { return query_event(gpu, event, false); });
 }
 
 SIMULATOR_API int hipEventSynchronize(Word event) {
-  return hip(__func__, [&](Gpu& gpu) { return ask_event(gpu, event, true); });
+  return hip(__func__, [&](Gpu& gpu) { return query_event(gpu, event, true); });
 }
 
 SIMULATOR_API int hipEventElapsedTime(float* milliseconds, Word start, Word end) {

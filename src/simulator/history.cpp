@@ -7,11 +7,11 @@ namespace allocator::simulator {
 using core::Interval;
 
 std::optional<Access> History::conflict(Interval range, bool writes, const Clock& now) const {
-  auto cell = cells_.upper_bound(range.begin);
-  if (cell != cells_.begin() && std::prev(cell)->second.end > range.begin) --cell;
-  for (; cell != cells_.end() && cell->first < range.end; ++cell) {
-    for (const Access& access : cell->second.accesses) {
-      if ((writes || access.writes) && now[access.lane] < access.tick) return access;
+  auto segment = segments_.upper_bound(range.begin);
+  if (segment != segments_.begin() && std::prev(segment)->second.end > range.begin) --segment;
+  for (; segment != segments_.end() && segment->first < range.end; ++segment) {
+    for (const Access& access : segment->second.accesses) {
+      if ((writes || access.writes) && now[access.queue] < access.tick) return access;
     }
   }
   return std::nullopt;
@@ -20,19 +20,20 @@ std::optional<Access> History::conflict(Interval range, bool writes, const Clock
 void History::record(Interval range, const Access& access) {
   if (access.writes) {
     forget(range);
-    cells_.emplace(range.begin, Cell{range.end, {access}});
+    segments_.emplace(range.begin, Segment{range.end, {access}});
     return;
   }
   split(range.end);
-  auto cell = split(range.begin);
-  for (uintptr_t at = range.begin; at < range.end; at = cell++->second.end) {
-    if (cell == cells_.end() || cell->first > at) {
-      const uintptr_t end = cell == cells_.end() ? range.end : std::min(range.end, cell->first);
-      cell = cells_.emplace_hint(cell, at, Cell{end, {}});
+  auto segment = split(range.begin);
+  for (uintptr_t at = range.begin; at < range.end; at = segment++->second.end) {
+    if (segment == segments_.end() || segment->first > at) {
+      const uintptr_t end =
+          segment == segments_.end() ? range.end : std::min(range.end, segment->first);
+      segment = segments_.emplace_hint(segment, at, Segment{end, {}});
     }
-    std::vector<Access>& accesses = cell->second.accesses;
+    std::vector<Access>& accesses = segment->second.accesses;
     const auto earlier = std::find_if(accesses.begin(), accesses.end(), [&](const Access& other) {
-      return !other.writes && other.lane == access.lane;
+      return !other.writes && other.queue == access.queue;
     });
     if (earlier == accesses.end()) {
       accesses.push_back(access);
@@ -44,25 +45,26 @@ void History::record(Interval range, const Access& access) {
 
 void History::forget(Interval range) {
   const auto first = split(range.begin);
-  cells_.erase(first, split(range.end));
+  segments_.erase(first, split(range.end));
 }
 
 void History::prune(const Clock& host) {
-  if (cells_.size() < prune_at_) return;
-  const auto settled = [&](const Access& access) { return host[access.lane] >= access.tick; };
-  for (auto cell = cells_.begin(); cell != cells_.end();) {
-    const std::vector<Access>& accesses = cell->second.accesses;
-    cell = std::all_of(accesses.begin(), accesses.end(), settled) ? cells_.erase(cell) : ++cell;
+  if (segments_.size() < prune_at_) return;
+  const auto settled = [&](const Access& access) { return host[access.queue] >= access.tick; };
+  for (auto segment = segments_.begin(); segment != segments_.end();) {
+    const std::vector<Access>& accesses = segment->second.accesses;
+    segment = std::all_of(accesses.begin(), accesses.end(), settled) ? segments_.erase(segment)
+                                                                     : ++segment;
   }
-  prune_at_ = 2 * cells_.size() + 1024;
+  prune_at_ = 2 * segments_.size() + 1024;
 }
 
-History::Cells::iterator History::split(uintptr_t address) {
-  const auto next = cells_.lower_bound(address);
-  if (next == cells_.begin()) return next;
-  Cell& before = std::prev(next)->second;
+History::Segments::iterator History::split(uintptr_t address) {
+  const auto next = segments_.lower_bound(address);
+  if (next == segments_.begin()) return next;
+  Segment& before = std::prev(next)->second;
   if (before.end <= address) return next;
-  const auto rest = cells_.emplace_hint(next, address, before);
+  const auto rest = segments_.emplace_hint(next, address, before);
   before.end = address;
   return rest;
 }

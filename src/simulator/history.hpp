@@ -11,7 +11,7 @@ namespace allocator::simulator {
 
 /// One operation's use of memory.
 struct Access {
-  size_t lane;
+  size_t queue;
   uint64_t tick;
   uintptr_t stream;
   int device;
@@ -19,30 +19,31 @@ struct Access {
   bool writes;
 };
 
-/// The last writer of each range of bytes, and its readers since. Ranges are those of the backing
-/// store, so that two mappings of one page share their history.
+/// Records the last write to each range of bytes, and the reads since that write. Ranges are
+/// addresses in the backing store, so that two mappings of one page share their history.
 class History {
  public:
-  /// An access that conflicts with a read or write of `range`, and that `now` does not follow.
+  /// Returns an earlier access that races with a read or write of `range` at time `now`, if any.
   std::optional<Access> conflict(core::Interval range, bool writes, const Clock& now) const;
 
   void record(core::Interval range, const Access& access);
   void forget(core::Interval range);
 
-  /// Now and then, drops the accesses that everything still to come will follow.
+  /// Drops the accesses that the host has waited for, since no later work can race with them. To
+  /// keep the cost low, it acts only once the history has doubled in size.
   void prune(const Clock& host);
 
  private:
-  struct Cell {
+  struct Segment {
     uintptr_t end;
     std::vector<Access> accesses;
   };
-  using Cells = std::map<uintptr_t, Cell>;
+  using Segments = std::map<uintptr_t, Segment>;
 
-  /// Makes `address` a border between cells, and returns the first cell from there on.
-  Cells::iterator split(uintptr_t address);
+  /// Splits the segment that spans `address`, and returns the first segment at or after `address`.
+  Segments::iterator split(uintptr_t address);
 
-  Cells cells_;
+  Segments segments_;
   size_t prune_at_ = 0;
 };
 

@@ -12,7 +12,7 @@ constexpr uint64_t kPerThreadDefaultStream = 2;
 /// Before this version, addresses and sizes had 32 bits.
 constexpr int kFirstWideVersion = 3020;
 
-/// From these versions on, the name stands for a function with other arguments, which we lack.
+/// From the given CUDA version on, each name means a newer function that the simulator lacks.
 constexpr std::pair<std::string_view, int> kSuperseded[] = {
     {"cuStreamGetCtx", 12050},
     {"cuCtxGetDevice", 13000},

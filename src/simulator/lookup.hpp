@@ -4,7 +4,7 @@
 
 namespace allocator::simulator {
 
-/// How cuda-bindings and PyTorch find the driver's functions: by plain name and CUDA version.
+/// cuda-bindings and PyTorch find driver functions through this, by base name and CUDA version.
 SIMULATOR_API int cuGetProcAddress_v2(const char* name, void** function, int version,
                                       uint64_t flags, int* outcome);
 

@@ -20,7 +20,7 @@ struct Pools {
   AddressPool pinned{PROT_READ | PROT_WRITE};
 };
 
-// Never destroyed: buffers may outlive their simulation, and the interpreter too.
+// The pools are never destroyed, because buffers may outlive their simulation and the interpreter.
 Pools& pools(Vendor vendor) {
   static Pools* const both = new Pools[2];
   return both[vendor];
@@ -29,7 +29,7 @@ Pools& pools(Vendor vendor) {
 }  // namespace
 
 uintptr_t new_handle() {
-  // Above every address, so that following a handle as a pointer faults.
+  // Handles lie above every valid address, so that a program faults if it dereferences one.
   static std::atomic<uintptr_t> next{uintptr_t{0x5} << 48};
   return next += 16;
 }

@@ -11,7 +11,7 @@
 
 namespace allocator::simulator {
 
-/// Opaque, and never the same twice in a process.
+/// Returns an opaque handle that is unique within the process.
 uintptr_t new_handle();
 
 struct Allocation {
@@ -21,9 +21,9 @@ struct Allocation {
   uintptr_t begin;
   size_t size;
   int device;
-  /// Where the bytes really are. Device addresses themselves always fault.
+  /// The host address that holds the bytes. Device addresses themselves always fault.
   uintptr_t backing;
-  /// Of a mapping: its physical memory, and a bit for each device that may read or write it.
+  /// Only a mapping has these: its physical memory, and a bit per device that may read or write it.
   uintptr_t handle = 0;
   uint64_t readers = 0;
   uint64_t writers = 0;
@@ -34,8 +34,8 @@ struct Allocation {
   std::string describe() const;
 };
 
-/// One simulation's allocations and virtual mappings, and the drivers' rules for making them.
-/// Knows nothing of streams.
+/// One simulation's allocations and virtual mappings, and the drivers' rules for making them. This
+/// class knows nothing of streams.
 class Memory {
  public:
   Memory(Vendor vendor, int devices, size_t capacity);
@@ -44,7 +44,7 @@ class Memory {
   uintptr_t allocate(int device, size_t size);
   uintptr_t allocate_pinned(int device, size_t size);
   void register_host(int device, uintptr_t begin, size_t size);
-  /// Frees, unregisters or unmaps.
+  /// Frees, unregisters or unmaps the allocation, according to its kind.
   void remove(const Allocation& allocation);
 
   size_t granularity(bool recommended) const;
@@ -53,7 +53,7 @@ class Memory {
   uintptr_t create(int device, size_t size);
   void release(uintptr_t handle);
   void map(uintptr_t begin, size_t size, size_t offset, uintptr_t handle);
-  /// The whole mappings that make up exactly this range.
+  /// Returns the mappings that make up this range. The call fails unless they cover it exactly.
   std::vector<Allocation*> mappings(uintptr_t begin, size_t size);
 
   const Allocation* find(uintptr_t address) const;

@@ -1,4 +1,4 @@
-// As much of libnvidia-ml.so.1 as PyTorch asks for when it uses expandable segments.
+// The functions of libnvidia-ml.so.1 that PyTorch calls when it uses expandable segments.
 #include "simulator/attributes.hpp"
 
 namespace allocator::simulator {

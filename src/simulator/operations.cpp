@@ -52,15 +52,15 @@ std::string describe_access(const Access& access) {
 
 }  // namespace
 
-void Operations::copy(Stream& stream, uintptr_t to, uintptr_t from, size_t size, bool plain) {
+void Operations::copy(Stream& stream, uintptr_t to, uintptr_t from, size_t size, bool synchronous) {
   if (size == 0) return;
   Operand source = resolve({from, size}, false, User::kCopyEngine, &stream);
   Operand target = resolve({to, size}, true, User::kCopyEngine, &stream);
   const bool within_host = !source.on_device && !target.on_device;
   const bool blocks = within_host || (target.pageable && vendor_ == kRocm) ||
-                      (plain && !source.pageable && !(source.on_device && target.on_device));
+                      (synchronous && !source.pageable && !(source.on_device && target.on_device));
   if (source.pageable && !within_host && !stream.capture) {
-    if (plain) streams_.reached(stream, true);
+    if (synchronous) streams_.reached(stream, true);
     check_host_access(source.range, false);
     std::vector<char> staged(first_byte(source.pieces[0]), first_byte(source.pieces[0]) + size);
     auto upload = [staged = std::move(staged)](const auto& operands) {
@@ -70,7 +70,7 @@ void Operations::copy(Stream& stream, uintptr_t to, uintptr_t from, size_t size,
   }
   submit(stream, "a copy", {std::move(source), std::move(target)},
          [](const auto& operands) { transfer(operands[0].pieces, operands[1].pieces); });
-  if (blocks && (plain || !stream.capture)) streams_.reached(stream, true);
+  if (blocks && (synchronous || !stream.capture)) streams_.reached(stream, true);
 }
 
 void Operations::fill(Stream& stream, Range range, uint8_t byte) {
@@ -112,7 +112,7 @@ void Operations::launch(Stream& stream, const std::vector<Range>& ranges, size_t
   }
   submit(stream, "a kernel", std::move(resolved), [this, kernel](const auto& operands) {
     if (!kernel) return;
-    // A range over scattered pages is shown to the kernel as a copy.
+    // A kernel needs contiguous bytes, so it gets a copy of a range whose pages are scattered.
     std::vector<std::vector<char>> copies(operands.size());
     std::vector<void*> views(operands.size());
     for (size_t i = 0; i < operands.size(); ++i) {
@@ -123,7 +123,7 @@ void Operations::launch(Stream& stream, const std::vector<Range>& ranges, size_t
         gather(operands[i].pieces, views[i] = copies[i].data());
       }
     }
-    scheduler_.call_out([&] { kernel(views.data()); });
+    scheduler_.call_unlocked([&] { kernel(views.data()); });
     for (size_t i = 0; i < operands.size(); ++i) {
       if (operands[i].writes && !copies[i].empty()) scatter(views[i], operands[i].pieces);
     }
@@ -139,10 +139,10 @@ void Operations::host_read(Range range, void* to) {
 void Operations::host_write(Range range, const void* from) {
   const Operand operand = resolve(range, true, User::kHost, nullptr);
   check_host_access(range, true);
-  for (const auto& seal : seals_) {
-    const Interval sealed{seal->range.address, seal->range.address + seal->range.size};
-    // Reported just now, and once is enough.
-    seal->broken |= !sealed.within({range.address, range.address + range.size}).empty();
+  for (const auto& read : pending_reads_) {
+    const Interval source{read->range.address, read->range.address + read->range.size};
+    // check_host_access has just reported this write, so the queued read must not report it again.
+    read->reported |= !source.within({range.address, range.address + range.size}).empty();
   }
   scatter(from, operand.pieces);
 }
@@ -218,7 +218,7 @@ Operations::Operand Operations::resolve(Range range, bool writes, User user, con
     if (allocation->kind != Allocation::kMapping && end > allocation->end()) {
       refuse(kBadAddress, allocation->end(), "is past the allocation's end");
     }
-    if (stream) check_reach(*allocation, at, writes, user, *stream);
+    if (stream) check_access(*allocation, at, writes, user, *stream);
     operand.on_device = !allocation->on_host();
     const uintptr_t begin = allocation->backing + (at - allocation->begin);
     const size_t size = std::min(end, allocation->end()) - at;
@@ -231,8 +231,8 @@ Operations::Operand Operations::resolve(Range range, bool writes, User user, con
   return operand;
 }
 
-void Operations::check_reach(const Allocation& allocation, uintptr_t address, bool writes,
-                             User user, const Stream& stream) {
+void Operations::check_access(const Allocation& allocation, uintptr_t address, bool writes,
+                              User user, const Stream& stream) {
   if (allocation.on_host()) return;
   const uint64_t self = uint64_t{1} << stream.device;
   const uint64_t owner = uint64_t{1} << allocation.device;
@@ -254,9 +254,9 @@ void Operations::submit(Stream& stream, const char* name, std::vector<Operand> o
                         size_t held_bytes) {
   if (!streams_.prepare(stream)) return;
   Clock after = stream.clock;
-  Access access{stream.lane, stream.clock.advance(stream.lane), stream.handle, stream.device, name,
-                false};
-  std::vector<std::shared_ptr<Seal>> seals;
+  Access access{
+      stream.queue, stream.clock.advance(stream.queue), stream.handle, stream.device, name, false};
+  std::vector<std::shared_ptr<PendingRead>> reads;
   for (const Operand& operand : operands) {
     access.writes = operand.writes;
     std::optional<Access> other;
@@ -268,21 +268,22 @@ void Operations::submit(Stream& stream, const char* name, std::vector<Operand> o
                        describe_access(access) + " of " + describe(operand.range) +
                            " is not ordered after " + describe_access(*other)});
     }
-    // Memory that earlier work is still to write has every right to change.
+    // No checksum is taken if earlier work has yet to write the memory, since that change is valid.
     if (!operand.writes && !operand.on_device && !operand.pageable && operand.range.size &&
         !history_.conflict(operand.pieces[0], false, scheduler_.executed())) {
-      seals.push_back(std::make_shared<Seal>(Seal{operand.range, checksum(operand.range), access}));
-      seals_.push_back(seals.back());
+      reads.push_back(std::make_shared<PendingRead>(
+          PendingRead{operand.range, checksum(operand.range), access}));
+      pending_reads_.push_back(reads.back());
     }
     for (Interval piece : operand.pieces) history_.record(piece, access);
   }
   history_.prune(streams_.host());
-  auto work = [this, seals = std::move(seals), operands = std::move(operands),
+  auto work = [this, reads = std::move(reads), operands = std::move(operands),
                action = std::move(action)] {
-    for (const auto& seal : seals) check_seal(seal);
+    for (const auto& read : reads) check_unchanged(read);
     action(operands);
   };
-  scheduler_.push(stream.lane, std::move(after), std::move(work), held_bytes);
+  scheduler_.push(stream.queue, std::move(after), std::move(work), held_bytes);
 }
 
 void Operations::check_host_access(Range range, bool writes) {
@@ -295,12 +296,12 @@ void Operations::check_host_access(Range range, bool writes) {
                        " without having waited for " + describe_access(*other)});
 }
 
-void Operations::check_seal(const std::shared_ptr<Seal>& seal) {
-  seals_.erase(std::find(seals_.begin(), seals_.end(), seal));
-  if (seal->broken || checksum(seal->range) == seal->checksum) return;
+void Operations::check_unchanged(const std::shared_ptr<PendingRead>& read) {
+  pending_reads_.erase(std::find(pending_reads_.begin(), pending_reads_.end(), read));
+  if (read->reported || checksum(read->range) == read->checksum) return;
   hazards_.report(
-      {kSourceChanged, seal->reader.stream, seal->range.address,
-       describe(seal->range) + " changed while " + describe_access(seal->reader) + " was queued"});
+      {kSourceChanged, read->reader.stream, read->range.address,
+       describe(read->range) + " changed while " + describe_access(read->reader) + " was queued"});
 }
 
 void Operations::retire(const Allocation& allocation) {

@@ -17,11 +17,11 @@ struct Range {
   size_t size;
 };
 
-/// Gets a pointer to the bytes of each range that its launch declared.
+/// A kernel receives a pointer to the bytes of each range that its launch declared.
 using Kernel = std::function<void(void* const* views)>;
 
-/// All that reads, writes or frees memory. Conflicts are judged when work is queued, from the
-/// clocks alone, so that no schedule hides one.
+/// The operations that read, write or free memory. Races are detected from the vector clocks when
+/// work is queued, so the order in which the work later runs cannot hide one.
 class Operations {
  public:
   Operations(Vendor vendor, int devices, Memory& memory, Streams& streams, Scheduler& scheduler,
@@ -33,8 +33,8 @@ class Operations {
         hazards_(hazards),
         peers_(devices) {}
 
-  /// A `plain` copy blocks where the drivers' calls without "Async" must.
-  void copy(Stream& stream, uintptr_t to, uintptr_t from, size_t size, bool plain);
+  /// A `synchronous` copy blocks the host in the cases where a driver call without "Async" does.
+  void copy(Stream& stream, uintptr_t to, uintptr_t from, size_t size, bool synchronous);
   void fill(Stream& stream, Range range, uint8_t byte);
   void expect(Stream& stream, Range range, uint8_t byte);
   /// The first `reads` ranges are read and the others written. `kernel` may be null.
@@ -44,13 +44,13 @@ class Operations {
   void host_write(Range range, const void* from);
   void peek(Range range, void* to);
 
-  /// With `wait`, first waits as HIP and CUDA's runtime do.
+  /// With `wait`, the call first waits for queued work, as hipFree and cudaFree do.
   void free(uintptr_t address, Allocation::Kind kind, bool wait);
   void unmap(Range range);
   void enable_peer(int device, int peer);
 
  private:
-  /// A range, and the pieces of backing store that it stood for when the work was queued.
+  /// A range, and the pieces of backing store that it was mapped to when the work was queued.
   struct Operand {
     Range range;
     std::vector<core::Interval> pieces;
@@ -58,22 +58,23 @@ class Operations {
     bool on_device = false;
     bool pageable = false;
   };
-  /// The checksum of pinned memory that queued work is yet to read.
-  struct Seal {
+  /// A queued read of pinned memory. The checksum shows whether the memory changed before the read
+  /// ran.
+  struct PendingRead {
     Range range;
     uint64_t checksum;
     Access reader;
-    bool broken = false;
+    bool reported = false;
   };
   enum class User { kHost, kCopyEngine, kKernel };
 
   Operand resolve(Range range, bool writes, User user, const Stream* stream);
-  void check_reach(const Allocation& allocation, uintptr_t address, bool writes, User user,
-                   const Stream& stream);
+  void check_access(const Allocation& allocation, uintptr_t address, bool writes, User user,
+                    const Stream& stream);
   void submit(Stream& stream, const char* name, std::vector<Operand> operands,
               std::function<void(const std::vector<Operand>&)> action, size_t held_bytes = 0);
   void check_host_access(Range range, bool writes);
-  void check_seal(const std::shared_ptr<Seal>& seal);
+  void check_unchanged(const std::shared_ptr<PendingRead>& read);
   void retire(const Allocation& allocation);
   std::string describe(Range range) const;
 
@@ -83,7 +84,7 @@ class Operations {
   Scheduler& scheduler_;
   Hazards& hazards_;
   History history_;
-  std::vector<std::shared_ptr<Seal>> seals_;
+  std::vector<std::shared_ptr<PendingRead>> pending_reads_;
   /// For each device, a bit for each peer whose plain allocations it may use.
   std::vector<uint64_t> peers_;
 };

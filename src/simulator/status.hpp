@@ -35,7 +35,7 @@ enum Status : int {
   kUnknown = 999,
 };
 
-/// How a call fails. The drivers' faces return its status.
+/// A failing call throws this, and the exported function returns its status.
 struct Failure {
   Status status;
   std::string reason;
@@ -45,7 +45,7 @@ inline void require(bool condition, const char* reason, Status status = kInvalid
   if (!condition) throw Failure{status, reason};
 }
 
-/// The result that a caller asked for, which it may have passed as null.
+/// Dereferences an output argument, and fails the call if the caller passed null.
 template <typename T>
 T& out(T* pointer) {
   require(pointer, "a pointer argument is null");
@@ -59,7 +59,7 @@ struct StatusNames {
   const char* hip;
 };
 
-/// Null for a status that the simulator never returns.
+/// Returns null for a status that the simulator never gives.
 const StatusNames* names_of(int status);
 
 std::string hex(uintptr_t value);

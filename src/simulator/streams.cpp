@@ -26,11 +26,11 @@ Streams::Streams(Scheduler& scheduler, Hazards& hazards)
 
 Stream& Streams::create(int device, bool blocking, uintptr_t handle) {
   auto slot = std::find_if(streams_.begin(), streams_.end(), [&](const auto& stream) {
-    return !stream->alive && host_[stream->lane] == stream->clock[stream->lane];
+    return !stream->alive && host_[stream->queue] == stream->clock[stream->queue];
   });
   if (slot == streams_.end()) {
     slot = streams_.insert(slot, std::make_unique<Stream>());
-    (*slot)->lane = scheduler_.add_lane();
+    (*slot)->queue = scheduler_.add_queue();
   }
   Stream& stream = **slot;
   if (handle == 0) {
@@ -39,8 +39,8 @@ Stream& Streams::create(int device, bool blocking, uintptr_t handle) {
     spare_handles_.pop_back();
     by_handle_.emplace(handle, &stream);
   }
-  stream = {stream.lane, handle, ++last_stream_id, device, blocking, true, host_, nullptr};
-  scheduler_.set_stalled(stream.lane, false);
+  stream = {stream.queue, handle, ++last_stream_id, device, blocking, true, host_, nullptr};
+  scheduler_.set_stalled(stream.queue, false);
   return stream;
 }
 
@@ -149,12 +149,12 @@ void Streams::set_stalled(uint64_t id, bool stalled) {
                                   [&](const auto& stream) { return stream->id == id; });
   if (found == streams_.end()) return;
   Stream& stream = **found;
-  scheduler_.set_stalled(stream.lane, stalled);
+  scheduler_.set_stalled(stream.queue, stalled);
   if (stalled && stream.alive && !stream.capture) {
-    // As a long kernel would, this makes even an empty stream busy.
+    // An empty operation is queued, so that a stalled stream looks busy even if it had no work.
     const Clock after = stream.clock;
-    stream.clock.advance(stream.lane);
-    scheduler_.push(stream.lane, after, nullptr);
+    stream.clock.advance(stream.queue);
+    scheduler_.push(stream.queue, after, nullptr);
   }
   scheduler_.proceed();
 }
@@ -217,7 +217,7 @@ void Streams::check_unsafe_call(CaptureMode thread_mode) {
   }
 }
 
-// By value, since the stream or event may change while the scheduler runs work.
+// `target` is a copy, because its stream or event may change while the scheduler runs work.
 bool Streams::reach(Clock target, bool block) {
   if (block) {
     scheduler_.finish(target);
@@ -260,7 +260,8 @@ void Streams::invalidate(Capture& capture, Status status, const char* reason) {
 }
 
 void Streams::refuse_handle(const char* kind, uintptr_t handle, const char* noun) {
-  // What an earlier simulation left behind is no fault of the program now under test.
+  // A handle from an earlier simulation is an error but no hazard: the present test did not cause
+  // it.
   require(handle < kLowestHandle || handle > first_handle_, "the handle's simulation has ended",
           kInvalidHandle);
   hazards_.refuse(kInvalidHandle, {kind, kind == kDeadStream ? handle : 0, 0,

@@ -28,14 +28,14 @@ struct Capture {
 };
 
 struct Stream {
-  size_t lane = 0;
+  size_t queue = 0;
   uintptr_t handle = 0;
   uint64_t id = 0;
   int device = 0;
-  /// Whether it takes turns with the legacy stream.
+  /// Whether the stream synchronizes implicitly with the legacy default stream.
   bool blocking = false;
   bool alive = true;
-  /// All that its next operation will follow.
+  /// The work that the stream's next operation is ordered after.
   Clock clock;
   std::shared_ptr<Capture> capture;
 };
@@ -49,16 +49,16 @@ struct Event {
   std::shared_ptr<Capture> capture;
 };
 
-/// "stream 0x5000000000010 of device 0".
+/// Returns a text such as "stream 0x5000000000010 of device 0".
 std::string describe_stream(uintptr_t handle, int device);
 
-/// Streams, events and graph capture: what is ordered after what. The host is one clock for all
-/// threads, since they may order each other in ways that a driver cannot see.
+/// Tracks the order that streams, events and graph capture impose on work. All host threads share
+/// one clock, because they may synchronize with each other in ways that a driver cannot see.
 class Streams {
  public:
   Streams(Scheduler& scheduler, Hazards& hazards);
 
-  /// `handle` is that of a default stream, or zero for a handle of its own.
+  /// Pass a default stream's `handle` to create that stream, or zero to get a new handle.
   Stream& create(int device, bool blocking, uintptr_t handle = 0);
   void destroy(Stream& stream);
   Stream& find(uintptr_t handle);
@@ -69,18 +69,19 @@ class Streams {
   Event& event(uintptr_t handle);
   size_t event_count() const { return events_.size(); }
 
-  /// Orders the stream's next operation. False if a capture takes it instead.
+  /// Updates the stream's clock for its next operation. Returns false if the stream is capturing,
+  /// in which case the operation must not run.
   bool prepare(Stream& stream);
   void record(Event& event, Stream& stream);
   void record_device(Event& event, int device);
   void wait(Stream& stream, const Event& event);
   void set_stalled(uint64_t id, bool stalled);
 
-  /// The host's questions. With `block` they wait, and so are always true.
+  /// These return whether the work has finished. With `block` they wait for it, and return true.
   bool reached(Stream& stream, bool block);
   bool reached(const Event& event, bool block);
   void synchronize(int device);
-  /// The wait within a call such as hipFree, which passes capturing streams by.
+  /// Waits for the device as hipFree does. Unlike synchronize(), it does not break a capture.
   void drain(int device);
   const Clock& host() const { return host_; }
 
@@ -90,7 +91,7 @@ class Streams {
   /// Fails a call that is unsafe during capture, unless the thread's mode excuses it.
   void check_unsafe_call(CaptureMode thread_mode);
 
-  /// The driver function in progress, for messages.
+  /// The name of the driver function in progress, for use in messages.
   const char* call = "";
 
  private:
@@ -104,7 +105,8 @@ class Streams {
   Scheduler& scheduler_;
   Hazards& hazards_;
   Clock host_;
-  /// By lane. A destroyed stream stays until the host has seen its work end.
+  /// The streams, indexed by queue. A destroyed stream stays until the host has seen its work
+  /// finish.
   std::vector<std::unique_ptr<Stream>> streams_;
   std::vector<Stream*> legacy_;
   std::unordered_map<uintptr_t, Stream*> by_handle_;

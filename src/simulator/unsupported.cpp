@@ -1,5 +1,5 @@
-// Functions that clients link to, or whose absence they would not notice, but that are not
-// simulated. Each is a hazard and an error. None reads its arguments, so none declares them.
+// Functions that are not simulated, but must exist because clients link to them or would not notice
+// their absence. A call reports a hazard and fails. They declare no arguments, as they read none.
 #include "simulator/common.hpp"
 
 #define UNSUPPORTED(vendor, name)                                                  \

@@ -16,7 +16,7 @@ import allocator
 F = torch.nn.functional
 LIBRARY = Path(allocator.get_library_dir(), "liballocator_kernels.so")
 GOMP = ctypes.CDLL("libgomp.so.1")
-TEAM = (ctypes.c_void_p * 3)(
+THREAD_POOL = (ctypes.c_void_p * 3)(
     *(
         ctypes.cast(GOMP[name], ctypes.c_void_p)
         for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
@@ -29,8 +29,10 @@ SHAPES = [(0, 5), (4, 0), (1, 1), (5, 3), (9, 16), (67, 45), (1001, 131), (70, 2
 
 
 class Kernels:
-    """Each call runs alone, on teams, and in place. All runs must give the same bits and write
-    nowhere else. Returns the outputs: a shape stands for a new one, [array] for one to update.
+    """Calls a kernel on one thread, on thread pools and in place, and returns its outputs.
+
+    All runs must give the same bits and write nowhere else. Among the arguments, a shape stands
+    for a new output, and [array] for an output that the kernel updates.
     """
 
     def __init__(self, path):
@@ -74,7 +76,7 @@ class Kernels:
         usual = GOMP.omp_get_max_threads()
         GOMP.omp_set_num_threads(threads or usual)
         getattr(self.library, f"kernel_{name}")(
-            TEAM if threads else None,
+            THREAD_POOL if threads else None,
             *(value.ctypes.data if isinstance(value, np.ndarray) else value for value in values),
         )
         GOMP.omp_set_num_threads(usual)
@@ -132,12 +134,12 @@ def test_an_unknown_ceiling_is_reported():
     assert "ISA=sse is ignored" in python(code, env={"ALLOCATOR_MAX_ISA": "sse"}).stderr
 
 
-def test_only_large_jobs_wake_the_team():
-    calls, team, x = [], (ctypes.c_void_p * 3)(*TEAM), normal(1 << 20)
+def test_only_large_jobs_wake_the_thread_pool():
+    calls, pool, x = [], (ctypes.c_void_p * 3)(*THREAD_POOL), normal(1 << 20)
     parallel = ctypes.CFUNCTYPE(None)(lambda: calls.append(count))
-    team[0] = ctypes.cast(parallel, ctypes.c_void_p)
+    pool[0] = ctypes.cast(parallel, ctypes.c_void_p)
     for count in (1000, x.size):
-        Kernels(LIBRARY).library.kernel_erf(team, x.ctypes.data, x.ctypes.data, count)
+        Kernels(LIBRARY).library.kernel_erf(pool, x.ctypes.data, x.ctypes.data, count)
     assert calls == [x.size]
 
 

@@ -16,7 +16,7 @@ EXAMPLES = ROOT / "examples"
 
 
 def test_the_digits_reach_97_percent_in_onnx_runtime(tmp_path):
-    alone = {"OMP_NUM_THREADS": "1"}  # a team would spin while another test holds a core
+    alone = {"OMP_NUM_THREADS": "1"}  # a thread pool would spin while another test holds a core
     printed = run(sys.executable, EXAMPLES / "train_digits.py", cwd=tmp_path, env=alone).stdout
     assert float(re.search(r"ONNX Runtime: ([\d.]+)% of 450 held-out", printed)[1]) >= 97
     onnx.checker.check_model(tmp_path / "digits.onnx", full_check=True)

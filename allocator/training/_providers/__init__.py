@@ -35,8 +35,8 @@ def resolve(providers: ProviderList) -> list[Provider]:
             raise ValueError("the list of providers is empty; None gives the default ones")
         # Every name is read before any provider starts, so that a misspelt one costs nothing.
         resolved += [make() for make in [_factory(each) for each in asked]]
-    team = next((each.library.team for each in resolved if isinstance(each, DnnlProvider)), None)
-    return [CpuProvider(team) if type(each) is CpuProvider else each for each in resolved]
+    pool = next((each.library.pool for each in resolved if isinstance(each, DnnlProvider)), None)
+    return [CpuProvider(pool) if type(each) is CpuProvider else each for each in resolved]
 
 
 def _factory(asked: str | Provider) -> Callable[[], Provider]:

@@ -19,9 +19,9 @@ from allocator.training._tensor import Array, Tensor, dense_strides
 class CpuProvider(Provider):
     name = "cpu"
 
-    def __init__(self, team: _native.Team | None = None) -> None:
-        """Without a team the C++ kernels use one thread, and leave the cores to NumPy's BLAS."""
-        self._kernels = _Kernels(team).by_operator()
+    def __init__(self, pool: _native.ThreadPool | None = None) -> None:
+        """Without a pool the C++ kernels use one thread, and leave the cores to NumPy's BLAS."""
+        self._kernels = _Kernels(pool).by_operator()
 
     def kernel(self, node: ir.Node, operator: Operator) -> Kernel | None:
         if operator.name in self._kernels and is_built_in_float32(node, operator):
@@ -68,8 +68,8 @@ def _pixels(tape: Tape, x: Tensor) -> Tensor:
 class _Kernels:
     """Each brings its operands into the layout that src/kernels/kernels.h asks for."""
 
-    def __init__(self, team: _native.Team | None) -> None:
-        self._team = team
+    def __init__(self, pool: _native.ThreadPool | None) -> None:
+        self._pool = pool
 
     def by_operator(self) -> dict[str, Kernel]:
         return {
@@ -106,11 +106,11 @@ class _Kernels:
     ) -> Tensor:
         """Gives the first that it writes."""
         is_given = [x is not None for x in (*reads, *writes)]
-        team = self._team
+        pool = self._pool
 
         def bind(addresses: list[int]) -> Thunk:
             given = iter(addresses)
-            return _native.bind(name, team, [next(given) if g else None for g in is_given], numbers)
+            return _native.bind(name, pool, [next(given) if g else None for g in is_given], numbers)
 
         inputs, outputs = ([x for x in side if x is not None] for side in (reads, writes))
         large = [x for x in inputs if x.shape == outputs[0].shape] if in_place else []

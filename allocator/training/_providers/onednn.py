@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from allocator._errors import OutOfMemoryError
 from allocator.training._errors import ProviderUnavailableError
-from allocator.training._native import Team
+from allocator.training._native import ThreadPool
 from allocator.training._tape import Thunk
 from allocator.training._tensor import Shape
 
@@ -85,14 +85,16 @@ class Library:
         _check(self.c.dnnl_primitive_attr_set_scratchpad_mode(self.attributes, _USER_SCRATCHPAD))
         # Symbols are looked up among the library's own dependencies too.
         names = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-        self.team: Team | None = None
+        self.pool: ThreadPool | None = None
         if all(hasattr(self.c, name) for name in names):
-            self.team = Team(*(ctypes.cast(getattr(self.c, name), c_void_p) for name in names))
+            self.pool = ThreadPool(
+                *(ctypes.cast(getattr(self.c, name), c_void_p) for name in names)
+            )
         self._primitive = functools.lru_cache(maxsize=1024)(self._new_primitive)
 
     @property
     def threads(self) -> int | None:
-        return None if self.team is None else int(self.c.omp_get_max_threads())
+        return None if self.pool is None else int(self.c.omp_get_max_threads())
 
     def create(self, function: str, *arguments: Any) -> c_void_p:
         handle = c_void_p()

@@ -1,4 +1,4 @@
-/// Vectors as wide as the instruction set's, and loops over them.
+/// SIMD vectors of the instruction set's full width, and loops over arrays in such vectors.
 #pragma once
 
 #include <algorithm>
@@ -39,7 +39,7 @@ constexpr Bits numbered(std::integer_sequence<uint32_t, lane...>) {
 }
 constexpr Bits kLaneNumbers = numbered(EveryLane{});
 
-// The instructions that the compiler cannot be trusted to find.
+// These operations use intrinsics, because the compiler does not reliably choose the instructions.
 #if defined(__AVX512F__)
 ALLOCATOR_INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 ALLOCATOR_INLINE Floats sqrt(Floats x) { return _mm512_maskz_sqrt_ps(0xffff, x); }
@@ -74,17 +74,18 @@ ALLOCATOR_INLINE void store_first(uint32_t count, float* to, Floats values) {
 }
 #endif
 
-/// a * b + c, of vectors or numbers. The build fuses nothing else, so that a formula gives the same
-/// bits wherever it is written.
+/// Returns a * b + c, where b and c are vectors or scalars. The compiler is told to fuse nothing
+/// else, so that a formula gives the same bits wherever it is written.
 template <class B, class C>
 ALLOCATOR_INLINE Floats multiply_add(Floats a, B b, C c) {
   return fused(a, splat(b), splat(c));
 }
 
-/// `values` where `gate` is positive, and 0 elsewhere.
+/// Returns `values` in the lanes where `gate` is positive, and 0 in the others.
 ALLOCATOR_INLINE Floats where_positive(Floats gate, Floats values) {
 #ifdef __AVX512F__
-  // Or the compiler masks the load of `values`, which then waits for the gate's cache miss.
+  // Without this barrier, the compiler would mask the load of `values` with the gate, and the load
+  // would then have to wait for the gate's cache miss.
   asm("" : "+v"(values));
 #endif
   return gate > 0 ? values : Floats{};
@@ -110,8 +111,8 @@ ALLOCATOR_INLINE float reduce(Floats values, Combine combine) {
   }
 }
 
-/// One vector's place in any array. `only` replaces the lanes that lie beyond the array's end.
-struct Whole {
+/// The position of one full vector, which a loop body applies to each of its arrays.
+struct FullVector {
   using Unaligned [[gnu::aligned(4)]] = Floats;
   int64_t index;
 
@@ -121,26 +122,27 @@ struct Whole {
   void store(float* array, Floats values) const {
     *reinterpret_cast<Unaligned*>(array + index) = values;
   }
-  Floats only(Floats values, float) const { return values; }
+  Floats masked(Floats values, float) const { return values; }
 };
 
-/// The same for a last vector, of which `count` lanes exist.
-struct Tail {
+/// The position of an array's last vector, of which only `count` lanes are inside the array.
+/// `masked` replaces the other lanes with `rest`.
+struct PartialVector {
   int64_t index;
   uint32_t count;
 
   Floats load(const float* array) const { return load_first(count, array + index); }
   void store(float* array, Floats values) const { store_first(count, array + index, values); }
-  Floats only(Floats values, float rest) const {
+  Floats masked(Floats values, float rest) const {
     return kLaneNumbers < count ? values : splat(rest);
   }
 };
 
-/// Calls `body` with each Whole of [begin, end), then with the Tail if there is one.
+/// Calls `body` with each FullVector of [begin, end), then with a PartialVector for any remainder.
 template <class Body>
-ALLOCATOR_INLINE void for_lanes(int64_t begin, int64_t end, Body body) {
-  for (; begin + kLanes <= end; begin += kLanes) body(Whole{begin});
-  if (begin < end) body(Tail{begin, static_cast<uint32_t>(end - begin)});
+ALLOCATOR_INLINE void for_vectors(int64_t begin, int64_t end, Body body) {
+  for (; begin + kLanes <= end; begin += kLanes) body(FullVector{begin});
+  if (begin < end) body(PartialVector{begin, static_cast<uint32_t>(end - begin)});
 }
 
 template <size_t count>
@@ -154,9 +156,9 @@ ALLOCATOR_INLINE std::array<double, count> sum_each(int64_t begin, int64_t end, 
   std::array<double, count> totals{};
   for (; begin < end; begin += kRun) {
     Terms<count> run{};
-    for_lanes(begin, std::min(begin + kRun, end), [&](auto at) {
+    for_vectors(begin, std::min(begin + kRun, end), [&](auto at) {
       const Terms<count> values = terms(at);
-      for (size_t i = 0; i < count; ++i) run[i] += at.only(values[i], 0);
+      for (size_t i = 0; i < count; ++i) run[i] += at.masked(values[i], 0);
     });
     for (size_t i = 0; i < count; ++i) {
       totals[i] += reduce(run[i], [](Floats a, Floats b) { return a + b; });
@@ -170,11 +172,12 @@ ALLOCATOR_INLINE double sum(int64_t begin, int64_t end, Body term) {
   return sum_each<1>(begin, end, [&](auto at) { return Terms<1>{term(at)}; })[0];
 }
 
-/// Passes over NaN.
+/// Returns the largest of `values`, ignoring NaN.
 ALLOCATOR_INLINE float largest(const float* values, int64_t count) {
   const auto larger = [](Floats a, Floats b) { return b > a ? b : a; };
   Floats best = splat(-kInfinity);
-  for_lanes(0, count, [&](auto at) { best = larger(best, at.only(at.load(values), -kInfinity)); });
+  for_vectors(0, count,
+              [&](auto at) { best = larger(best, at.masked(at.load(values), -kInfinity)); });
   return reduce(best, larger);
 }
 
