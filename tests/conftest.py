@@ -26,5 +26,5 @@ def installed():
 
 @pytest.fixture(scope="session")
 def cmake_build():
-    """The folder in which CMake has built the library."""
+    """Returns the folder in which CMake has built the library."""
     return flavours.build("plain", "allocator")

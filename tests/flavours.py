@@ -6,7 +6,8 @@ import platform
 
 from support import ROOT, run
 
-#: ALLOCATOR_SANITIZE and the compiler's flags. Sanitized code takes longer to optimise than to run.
+#: Each flavour's ALLOCATOR_SANITIZE and compiler flags. Sanitized code is barely optimised, because
+#: optimising it takes longer than running it.
 FLAVOURS = {
     "plain": ("", "-O2 -D_GLIBCXX_ASSERTIONS"),
     "address": ("address,undefined", "-Og -g1"),
@@ -15,14 +16,14 @@ FLAVOURS = {
 
 SANITIZER_OPTIONS = {
     "UBSAN_OPTIONS": "print_stacktrace=1",
-    # A forked child starts the arena's idle thread anew.
+    # TSan must survive a fork, because a forked child restarts the arena's purge thread.
     "TSAN_OPTIONS": "halt_on_error=1 die_after_fork=0 atexit_sleep_ms=0",
 }
 
 
 @functools.cache
 def build(flavour, target):
-    """Returns the flavour's folder. All of pytest's workers share it."""
+    """Builds `target` and returns the flavour's folder, which all of pytest's workers share."""
     folder = ROOT / "build" / "native" / flavour
     folder.mkdir(parents=True, exist_ok=True)
     sanitizers, flags = FLAVOURS[flavour]
@@ -37,9 +38,12 @@ def build(flavour, target):
 
 @functools.cache
 def launcher(flavour):
-    """The sanitizers of GCC before 14 cannot start where addresses are randomised by 32 bits."""
+    """Returns a command prefix that turns off address randomisation.
+
+    The sanitizers of GCC before 14 cannot start where addresses are randomised by 32 bits.
+    """
     fixed = "setarch", platform.machine(), "-R"
-    # A container may forbid it.
+    # A container may forbid setarch, so it is tried first.
     return fixed if flavour != "plain" and run(*fixed, "true", status=None).returncode == 0 else ()
 
 

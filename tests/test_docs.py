@@ -35,7 +35,7 @@ def plan_csv(text):
 
 
 def find_in_an_example(text):
-    """The examples' own tests install them."""
+    """The block must be part of an example, which that example's own test installs."""
     assert tomllib.loads(text)
     assert any(text in path.read_text() for path in ROOT.glob("examples/*/pyproject.toml"))
 
@@ -48,7 +48,7 @@ BY_TAG = {
     "csv": plan_csv,
     "toml": find_in_an_example,
 }
-#: For the tag `text`.
+#: A block with the tag `text` gets its check from the words that it starts with.
 BY_START = {"allocator ": commands.run_lines, "id,": plan_csv}
 
 

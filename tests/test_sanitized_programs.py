@@ -12,7 +12,7 @@ PROGRAM = r"""
 #include <string.h>
 
 int main(int argc, char** argv) {
-  const char* deed = argv[1];
+  const char* misuse = argv[1];
   allocator_arena* arena;
   void* block;
   allocator_arena_default(ALLOCATOR_CPU, &arena);
@@ -21,10 +21,10 @@ int main(int argc, char** argv) {
     memset(block, 1, 100);
     allocator_free(arena, block, ALLOCATOR_STREAM_OWN);
   }
-  if (strcmp(deed, "read_after_free") == 0) return *(volatile char*)block;
+  if (strcmp(misuse, "read_after_free") == 0) return *(volatile char*)block;
 
   allocator_allocate(arena, 100, 0, ALLOCATOR_STREAM_DEFAULT, &block);
-  ((volatile char*)block)[strcmp(deed, "overrun") == 0 ? 100 : 99] = 1;
+  ((volatile char*)block)[strcmp(misuse, "overrun") == 0 ? 100 : 99] = 1;
   *(void**)block = malloc(10);  /* no leak: the block points to it */
   return 0;
 }
@@ -38,15 +38,15 @@ def run_program(tmp_path_factory):
     linking = f"-L{folder}", f"-Wl,-rpath,{folder}", "-lallocator"
     compiler = "gcc", "-fsanitize=address", f"-I{allocator.get_include()}", "-xc", "-"
     run(*compiler, "-o", program, *linking, input=PROGRAM)
-    return lambda deed, status: run(*launcher("address"), program, deed, status=status).stderr
+    return lambda misuse, status: run(*launcher("address"), program, misuse, status=status).stderr
 
 
 def test_a_sound_program_gets_no_report(run_program):
     assert run_program("nothing", status=0) == ""
 
 
-@pytest.mark.parametrize(("deed", "access"), [("overrun", "WRITE"), ("read_after_free", "READ")])
-def test_misuse_is_caught_where_it_happens(run_program, deed, access):
-    report = run_program(deed, status=1)
+@pytest.mark.parametrize(("misuse", "access"), [("overrun", "WRITE"), ("read_after_free", "READ")])
+def test_misuse_is_caught_where_it_happens(run_program, misuse, access):
+    report = run_program(misuse, status=1)
     assert "use-after-poison" in report
     assert f"{access} of size 1" in report

@@ -17,8 +17,7 @@ inline double estimate_mean(const float* column, int64_t rows, int64_t columns) 
 }
 
 /// Sums the deviations from an estimate of the mean, which takes one pass. After a poor estimate
-/// the variance is the difference of two large numbers, so a second pass then uses the mean just
-/// found.
+/// the variance is the difference of two large numbers, so a second pass uses the mean just found.
 inline void batch_statistics(const ThreadPool* pool, const float* x, float* mean, float* variance,
                              void* scratch, int64_t rows, int64_t columns) {
   const MatrixLayout matrix = MatrixLayout::packed(rows, columns);

@@ -5,8 +5,7 @@
 
 namespace allocator::kernels::INSTRUCTION_SET {
 
-/// This many lines are summed as floats, for speed. Their sum is then added to a double, for
-/// accuracy.
+/// This many lines are summed as floats, for speed, before their sum is added to a double.
 constexpr int64_t kLinesPerRun = 8;
 /// A wide matrix has too few blocks to occupy every thread, so each block is also divided into
 /// panels of this many columns.
@@ -16,8 +15,7 @@ inline void clear_sums(const MatrixLayout& matrix, void* scratch) {
   std::fill(matrix.sums(scratch, 0, 0), matrix.sums(scratch, matrix.blocks, 0), 0.0);
 }
 
-/// Adds up the sums of all blocks, and then those of the rows that share a line. Returns each
-/// column's total.
+/// Returns each column's total, by adding up the blocks and then the rows that share a line.
 inline const double* gather_sums(const MatrixLayout& matrix, void* scratch, int64_t which) {
   double* totals = matrix.sums(scratch, 0, which);
   for (int64_t block = 1; block < matrix.blocks; ++block) {

@@ -58,8 +58,8 @@ void kernel_cross_entropy_grad(const ThreadPool*, const float* dloss, const floa
 /// `bias` may be null.
 void kernel_layer_norm(const ThreadPool*, const float* x, const float* scale, const float* bias,
                        float* y, int64_t rows, int64_t columns, double epsilon);
-/// Recomputes each row's mean and deviation, so that the forward pass need keep only x. `dbias` may
-/// be null.
+/// Recomputes each row's mean and deviation, so that the forward pass has to keep only x. The
+/// caller may pass null for `dbias`.
 void kernel_layer_norm_grad(const ThreadPool*, const float* dy, const float* x, const float* scale,
                             float* dx, float* dscale, float* dbias, void* scratch, int64_t rows,
                             int64_t columns, double epsilon);
@@ -97,8 +97,7 @@ void kernel_adamw(const ThreadPool*, const float* gradient, const float* c, cons
 ///   weight -= c[0] * (g * c[4] + velocity * c[5]), or c[0] * g if `velocity` is null
 void kernel_sgd(const ThreadPool*, const float* gradient, const float* c, const float* scale,
                 float* weight, float* velocity, int64_t count);
-/// The sum is accurate to float precision at any count. `scratch` must hold kernel_scratch_bytes(1,
-/// 1).
+/// The sum is accurate to float precision at any count. Size `scratch` for 1 row and 1 column.
 void kernel_sum_of_squares(const ThreadPool*, const float* x, float* sum, void* scratch,
                            int64_t count);
 }

@@ -23,8 +23,7 @@ ALLOCATOR_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
 ALLOCATOR_INLINE Floats exp(Floats x, Floats extra = splat(-0.0f)) {
   constexpr float kLowest = -87, kLog2E = 1.44269504f;
   constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  // Adding kRounder rounds a float to an integer n, and leaves 2^n's exponent field in the low
-  // bits.
+  // Adding kRounder rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
   constexpr float kRounder = 0x1.8p23f + 127;
 
   const auto underflows = x < kLowest;

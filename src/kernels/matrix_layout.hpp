@@ -23,8 +23,7 @@ inline double* aligned(void* scratch) {
 /// A matrix viewed as lines of `width` elements. A line is one row, or several narrow rows side by
 /// side; the last line may be short. Consecutive lines form blocks, which are summed independently.
 struct MatrixLayout {
-  /// For each position in a line, scratch holds kSums doubles per block, followed by kFactors
-  /// floats.
+  /// For each position in a line, scratch holds kSums doubles per block, then kFactors floats.
   static constexpr int64_t kSums = 2, kFactors = 5;
 
   static MatrixLayout of_rows(int64_t rows, int64_t columns) { return {rows, columns, 1}; }

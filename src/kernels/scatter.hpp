@@ -4,8 +4,7 @@
 
 namespace allocator::kernels::INSTRUCTION_SET {
 
-/// Threads divide the outer and inner axes. Dividing the indices would be a race, as they may
-/// repeat.
+/// Threads divide the outer and inner axes. Indices may repeat, so dividing them would be a race.
 inline void scatter_add(const ThreadPool* pool, const int64_t* indices, const float* updates,
                         float* table, int64_t outer, int64_t size, int64_t count, int64_t inner) {
   if (inner == 1) {

@@ -71,8 +71,7 @@ SIMULATOR_API int allocator_simulator_close(int vendor) {
   return control(vendor, "close", [&](Gpu& gpu) {
     if (!gpu.forked) gpu.scheduler.wait_for_callers();
     slots[vendor].gpu = nullptr;
-    // A forked child lacks the threads that were inside a call, so it cannot safely delete the
-    // state.
+    // A forked child lacks the threads that were inside a call, so it cannot delete the state.
     if (!gpu.forked) delete &gpu;
   });
 }

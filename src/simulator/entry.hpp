@@ -18,8 +18,7 @@ struct Slot {
 
 inline Slot slots[2];
 
-/// Assigns a driver function its index in Gpu::calls. It is called once, at the function's first
-/// call.
+/// Assigns a driver function its index in Gpu::calls, at that function's first call.
 size_t call_slot(const char* name);
 const char* call_name(size_t slot);
 

@@ -58,8 +58,7 @@ class Operations {
     bool on_device = false;
     bool pageable = false;
   };
-  /// A queued read of pinned memory. The checksum shows whether the memory changed before the read
-  /// ran.
+  /// A queued read of pinned memory. The checksum shows whether the memory changed meanwhile.
   struct PendingRead {
     Range range;
     uint64_t checksum;

@@ -28,8 +28,7 @@ class Scheduler {
   /// action holds until then, which counts against the queue's depth.
   void push(size_t queue, Clock after, std::function<void()> action, size_t held_bytes = 0);
 
-  /// Runs work that nobody waits for: all of it if the schedule is eager, some if seeded, none if
-  /// lazy.
+  /// Runs work that nobody waits for: all on an eager schedule, some if seeded, none if lazy.
   void proceed();
 
   /// Returns whether all the work in `target` has run. Repeated polls run that work, unless its

@@ -260,8 +260,7 @@ void Streams::invalidate(Capture& capture, Status status, const char* reason) {
 }
 
 void Streams::refuse_handle(const char* kind, uintptr_t handle, const char* noun) {
-  // A handle from an earlier simulation is an error but no hazard: the present test did not cause
-  // it.
+  // A handle from an earlier simulation is no hazard, because the present test did not cause it.
   require(handle < kLowestHandle || handle > first_handle_, "the handle's simulation has ended",
           kInvalidHandle);
   hazards_.refuse(kInvalidHandle, {kind, kind == kDeadStream ? handle : 0, 0,

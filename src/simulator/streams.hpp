@@ -105,8 +105,7 @@ class Streams {
   Scheduler& scheduler_;
   Hazards& hazards_;
   Clock host_;
-  /// The streams, indexed by queue. A destroyed stream stays until the host has seen its work
-  /// finish.
+  /// The streams, indexed by queue. A destroyed one stays until the host has seen its work end.
   std::vector<std::unique_ptr<Stream>> streams_;
   std::vector<Stream*> legacy_;
   std::unordered_map<uintptr_t, Stream*> by_handle_;

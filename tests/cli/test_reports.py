@@ -4,7 +4,7 @@ from support import ROOT, MiB, cli
 
 
 def test_compare_measures_each_side_on_its_own():
-    # Holds 200 MiB only where the arena is.
+    # The program holds 200 MiB only when it runs on the arena.
     code = "import sys; print(len(b'x' * (('allocator' in sys.modules) * 200 << 20)))"
     report = json.loads(cli("compare", "--json", "--repeat", 2, "-c", code).stdout)
     assert report["without"]["peak_rss_bytes"] < 16 * MiB

@@ -9,7 +9,7 @@ ROWS = 50
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(ROWS, 4))
 Y = X[:, :3].argmax(1)
-#: With dropout, so that a resumed run must restore the random state too.
+#: The model has dropout, so that a resumed run must restore the random state too.
 LAYERS = """
     hidden = Gemm (features, w1, b1)
     active = Relu (hidden)

@@ -10,7 +10,7 @@ template <typename T>
 constexpr size_t kSize<T, std::enable_if_t<std::is_object_v<T>, std::void_t<decltype(sizeof(T))>>> =
     sizeof(T);
 
-/// Ours may leave out the end of a structure, or not say what a pointer points to.
+/// Our declaration may omit the end of a structure, or the type that a pointer points to.
 template <typename Ours, typename Theirs>
 constexpr bool passes_for() {
   if constexpr (std::is_pointer_v<Ours>) {

@@ -1,4 +1,4 @@
-"""What the GPU providers ask of CuPy, held against the real one. Its kernels cannot run here."""
+"""Checks the GPU providers' CuPy calls against the real CuPy, whose kernels cannot run here."""
 
 import pytest
 from support import in_fresh_process
@@ -33,7 +33,7 @@ def test_every_function_and_keyword_exists():
     arrays = resolve(["rocm"])[0].arrays
     for name, keywords in KEYWORDS.items():
         function = arrays.function(name)
-        if name in UFUNCS:  # all of which take `out`
+        if name in UFUNCS:  # Every ufunc takes `out`.
             assert isinstance(function, cupy.ufunc), name
             assert (function.nout, keywords) == (1, {"out"})
         elif name == "add.at":

@@ -1,4 +1,4 @@
-"""Our hand-written declarations, held against the vendors' headers that PyTorch's wheel brings."""
+"""Compares our own declarations with the vendors' headers that come with PyTorch's wheel."""
 
 import re
 import sysconfig
@@ -14,13 +14,13 @@ FOLDERS = {
     "cuda": ["nvidia/cu13/include", "triton/backends/nvidia/include"],
     "hip": ["triton/backends/amd/include"],
 }
-#: Without the overloads that HIP adds for C++.
+#: HIP's header is included without its C++ overloads, so that each name means one function.
 HEADERS = {
     "cuda": "#include <cuda.h>\n#include <cuda_runtime_api.h>",
     "hip": "#define __HIP_PLATFORM_AMD__\n#define __HIP_DISABLE_CPP_FUNCTIONS__\n"
     "#include <hip/hip_runtime_api.h>",
 }
-#: Names that the two share after their prefix.
+#: The two vendors' names for these types differ only in this prefix.
 TYPES = {"cuda": "CUmem", "hip": "hipMem"}
 
 

@@ -8,7 +8,7 @@ namespace {
 constexpr unsigned kEdgeBits = 16;
 [[gnu::section("__libfuzzer_extra_counters"), gnu::used]] uint8_t edges[1 << kEdgeBits];
 
-/// What the arena's own thread does depends on the clock, not on the input.
+/// Only the fuzzer's thread counts edges, since the purge thread's work depends on the clock.
 thread_local bool is_counted = false;
 thread_local uint32_t previous = 0;
 
@@ -21,7 +21,7 @@ int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size);
 
 void __wrap___sanitizer_cov_trace_pc() {
   if (!is_counted) return;
-  // From a place in the program, so that where it is loaded does not matter.
+  // The address is taken relative to the program, so that its load address does not matter.
   const uint64_t place =
       reinterpret_cast<uintptr_t>(__builtin_return_address(0)) - reinterpret_cast<uintptr_t>(edges);
   const auto block = static_cast<uint32_t>(place * 0x9e3779b97f4a7c15 >> (64 - kEdgeBits));

@@ -15,7 +15,7 @@ using allocator::core::as_address;
 using allocator::core::as_pointer;
 using allocator::core::MiB;
 
-/// Requests are below the first, or not below the second, which no machine has.
+/// Every request is either below kModest, or at least kImpossible, which no machine can meet.
 constexpr size_t kModest = 16 * MiB, kImpossible = size_t{1} << 47;
 
 /// A registered kind of device. Its memory is the host's, so that patterns can be checked.
@@ -64,7 +64,7 @@ struct Model {
   std::vector<Patterned> blocks;
   uint64_t failures = 0, faults = 0, faults_checked = 0, least_peak = 0;
   uintptr_t last_freed = 0;
-  /// For an arena over a region, until it has called back.
+  /// An arena over a region has these set until it calls back to release the region.
   void* allocation = nullptr;
   allocator::core::Interval region;
 
@@ -96,7 +96,7 @@ class Session {
       Model& model = models_[choice >> 6];
       if (!model.exists()) {
         create(model);
-      } else if (model.references == 0) {  // its blocks outlive it
+      } else if (model.references == 0) {  // The arena is released, but its blocks live on.
         choice % 2 ? reallocate(model) : free_one(model);
       } else {
         (this->*kSteps[(choice & 63) % std::size(kSteps)])(model);
@@ -112,7 +112,7 @@ class Session {
   }
 
  private:
-  /// Around the powers of two and the eighths between them, where the arena changes its ways.
+  /// Returns a size near a power of two or an eighth between two, where size classes change.
   size_t read_size() {
     const uint8_t scale = input_.byte(), detail = input_.byte();
     if (scale == 255) return (kImpossible << detail % 16) + detail;
@@ -159,7 +159,7 @@ class Session {
     model.references = 1;
   }
 
-  /// Whether the request was met. If not, there must be a reason.
+  /// Returns whether the request was met. If it was not, checks that the refusal had a cause.
   bool was_served(Model& model, allocator_status status, size_t size, size_t alignment) {
     if (status == ALLOCATOR_OK) return true;
     CHECK(status == ALLOCATOR_OUT_OF_MEMORY && error_says("cannot allocate"));
@@ -204,7 +204,7 @@ class Session {
     request(model, size, alignment, zeroed, read_stream());
   }
 
-  /// Enough to fill slabs and overflow a thread's cache.
+  /// Allocates enough blocks to fill slabs and overflow a thread's cache.
   void allocate_many(Model& model) {
     const size_t size = read_size() % 70'000;
     for (size_t count = input_.byte(); count != 0 && model.blocks.size() < 300; --count) {
@@ -243,7 +243,7 @@ class Session {
     free_at(model, index, read_stream());
   }
 
-  /// Every so many, which leaves holes; perhaps on a thread that then ends.
+  /// Frees blocks at a fixed stride, which leaves holes, sometimes on a thread that then ends.
   void free_some(Model& model) {
     const auto work = [&, stride = input_.below(4)] {
       for (size_t i = 0; i < model.blocks.size(); i += stride) free_at(model, i);
@@ -282,7 +282,7 @@ class Session {
     const uint64_t before = stats_of(model).reserved_bytes;
     const uint64_t given_back = allocator_arena_trim(model.arena);
     const uint64_t after = stats_of(model).reserved_bytes;
-    CHECK(after + given_back <= before);  // the arena's own thread may have given back more
+    CHECK(after + given_back <= before);  // The purge thread may have given back more.
     CHECK(after == 0 || !model.blocks.empty() || model.kind == Kind::over_region);
     for (const Patterned& block : model.blocks) CHECK(block.is_intact());
   }
@@ -324,7 +324,7 @@ class Session {
     allocator_arena_release(model.arena);
   }
 
-  /// From a block to one of any arena, which then has the same pattern.
+  /// Copies a block to a block of any arena, which must then hold the same pattern.
   void copy(Model& model) {
     Model& target = models_[input_.below(models_.size())];
     if (model.blocks.empty() || target.references == 0) return;

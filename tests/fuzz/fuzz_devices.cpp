@@ -16,7 +16,7 @@ std::string folded(std::string text) {
   return text;
 }
 
-/// The name that the device gives back.
+/// Returns the canonical name of the device that `text` names, or nothing if it names none.
 std::optional<std::string> expected_name(const std::string& text) {
   static const std::map<std::string, std::string> kinds = {
       {"cpu", "cpu"},
@@ -84,7 +84,7 @@ void try_as_provider(const std::string& text) {
   }
 }
 
-/// Any number is a device that survives every round trip, or is refused by every call.
+/// Checks that a number either survives every round trip as a device, or is refused by every call.
 void try_as_number(allocator_device device) {
   int32_t type, id;
   allocator_device back;

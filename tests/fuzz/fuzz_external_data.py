@@ -27,8 +27,8 @@ WORDS = [
 
 
 @functools.cache
-def furnish(folder):
-    """The model's folder, with every kind of entry, and a file outside that must stay unread."""
+def make_model_folder(folder):
+    """Creates the model's folder with each kind of entry, and an outside file to leave unread."""
     home = folder / "model"
     (home / "sub").mkdir(parents=True)
     (home / "w").write_bytes(WEIGHTS)
@@ -41,7 +41,7 @@ def furnish(folder):
 
 
 def field(number, payload):
-    """Protobuf's own setters take only valid text, but a file may hold any bytes."""
+    """Encodes a field directly, because protobuf's setters refuse invalid text."""
     return bytes([number << 3 | 2, len(payload) & 127 | 128, len(payload) >> 7]) + payload
 
 
@@ -55,7 +55,7 @@ def model_with(pairs):
 
 
 def expected(pairs, home):
-    """None for what must be refused. As in ONNX, the last of a key's entries holds."""
+    """Returns None for entries that must be refused. As in ONNX, a key's last entry counts."""
     try:
         entries = {key.decode(): value.decode() for key, value in pairs}
         location = entries.get("location", "")
@@ -76,7 +76,7 @@ def expected(pairs, home):
 
 
 def check(data, folder):
-    home = furnish(folder)
+    home = make_model_folder(folder)
     pairs = [line.partition(b"=")[::2] for line in data.split(b"\n")]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Ignoring unknown external data key")

@@ -29,7 +29,8 @@ struct Problem {
   }
 };
 
-/// Mostly small, so that buffers meet; sometimes at the edge of what 64 bits hold.
+/// Returns a number that is usually small, so that buffers overlap, and sometimes near 64-bit
+/// limits.
 int64_t read_number(Input& input) {
   const uint8_t choice = input.byte();
   if (choice < 240) return choice % 40;
@@ -64,7 +65,7 @@ Problem read_problem(Input& input) {
   return problem;
 }
 
-/// What the header asks of each row. Constraints can clash in further ways.
+/// Checks what the header requires of each row. Well-formed rows can still contradict each other.
 bool is_well_formed(const Problem& p) {
   Wide total = 0;
   for (size_t i = 0; i < p.count(); ++i) {

@@ -31,7 +31,7 @@ for power, prefix in enumerate("kmgtpe", 1):
 
 
 def expected(text):
-    """None for what must be refused."""
+    """Returns the number of bytes that `text` means, or None if it must be refused."""
     plain = text.strip().lower()
     number = plain.rstrip(string.ascii_lowercase + "%")
     unit, number = plain[len(number) :], number.rstrip()

@@ -57,7 +57,7 @@ def native_fuzzers():
 
 
 def fuzz(command, seeds, folder, *options):
-    """libFuzzer's status and log. An input that fails is left in `folder`, and ends the log."""
+    """Returns libFuzzer's status and log. A failing input is left in `folder`, and ends the log."""
     (corpus := folder / "corpus").mkdir()
     for number, seed in enumerate(seeds):
         (corpus / str(number)).write_bytes(seed)

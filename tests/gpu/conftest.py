@@ -37,6 +37,6 @@ def lazy_gpu(request):
     params=[(REAL_VENDOR, None)] if REAL_VENDOR else SETTINGS, ids="{0[0]}-{0[1]}".format
 )
 def vendor(request):
-    """For tests that need nothing of the simulator, and so run on hardware too."""
+    """This fixture offers nothing of the simulator, so its tests run on hardware too."""
     with contextlib.nullcontext() if REAL_VENDOR else simulation(*request.param):
         yield request.param[0]

@@ -38,7 +38,7 @@ extern "C" long stress(Kernel* fill, Kernel* expect, int vendor, allocator_arena
   std::vector<Slot> slots(48);
   std::atomic<long> refused{0};
 
-  // Both ends, since any overlap of two blocks takes in an end of one.
+  // Both ends are checked, since any overlap of two blocks includes an end of one of them.
   const auto run = [&](Kernel* kernel, const Block& block, allocator_stream stream) {
     const auto address = reinterpret_cast<uintptr_t>(block.buffer.data());
     const size_t size = block.buffer.size(), edge = std::min<size_t>(size, 256);

@@ -191,7 +191,7 @@ def test_any_driver_call_may_fail(vendor, mapped):
                 if count and name != "events"
             }
             assert (left, gpu.hazards, gpu.current_device) == ({}, [], 0), (nth, failed)
-            assert gpu.live_objects["events"] <= 4, failed  # the staging arena's spares
+            assert gpu.live_objects["events"] <= 4, failed  # The staging arena keeps spare events.
         if failed is None:
             break
     assert (nth > 100, outcomes) == (True, {DeviceError, DeviceUnavailableError})

@@ -84,7 +84,7 @@ def test_pytorch_may_record_a_stream_of_another_gpu(is_default):
 
 
 def test_both_hooks_give_usable_memory_of_one_arena(vendor):
-    """Needs nothing of the simulator, so `make test-gpu` runs it on hardware."""
+    """This test needs nothing of the simulator, so `make test-gpu` runs it on hardware."""
     arena, core = allocator.default_arena(vendor), library()
     ort_allocate, ort_free, _ = external_allocator(vendor)
     hooks._native.set_torch_gpu(is_hip=vendor == "rocm")

@@ -71,7 +71,7 @@ def test_a_failed_request_loses_no_pending_work(gpu, make):
         gpu.synchronize()
         assert set(gpu.peek(x)) == {3}
     gpu.fill(held, 4, b)
-    del held, arena  # which must wait for b
+    del held, arena  # Destroying the arena must wait for b.
     assert gpu.used_bytes() == 0
 
 
@@ -235,7 +235,7 @@ def test_a_withheld_block_still_counts_as_its_own_streams_work(gpu, make):
         own.stall()
         x.record_stream(side)
         gpu.fill(x, 1, own)
-    for _ in range(2):  # the first asks how far the side stream is, and the second learns it
+    for _ in range(2):  # The first pass records an event on `side`; the second finds it passed.
         later = gpu.stream()
         gpu.fill(kept := arena.allocate(4 * MiB, stream=later), 2, later)
         kept.record_stream(side)

@@ -35,13 +35,13 @@ def test_a_program_in_the_checkout_gets_the_package_that_hooked_it():
 
 
 def test_a_program_that_is_only_hooked_loads_one_binding(tmp_path):
-    """Each costs memory, which a small program notices."""
+    """Each extension module costs memory, which a small program notices."""
     code = """if True:
         import sys
         files = [getattr(m, "__file__", "") for n, m in sys.modules.items() if "allocator" in n]
         print(*(file.split("/")[-1].split(".")[0] for file in files if file.endswith(".so")))
         import allocator
-        # All at once: a later import could meet a fork, or the end of the interpreter.
+        # Every name loads now, as a later import could meet a fork or the interpreter's shutdown.
         assert set(allocator.__all__) <= vars(allocator).keys()
         import numpy
         with allocator.using(allocator.Arena()) as arena:

@@ -14,7 +14,7 @@ ALLOCATOR = Path(sys.executable).with_name("allocator")
 PROGRAM = "import numpy as np\nprint(np.linalg.matrix_power(np.eye(200), 10).trace())\n"
 
 
-def furnish():
+def write_example_files():
     Path("train.py").write_text(PROGRAM)
     for name in "trace.csv", "lifetimes.csv":
         Path(name).write_text("id,lower,upper,size\na,0,2,4096\nb,1,3,8192\nc,2,4,4096\n")
@@ -26,7 +26,7 @@ def furnish():
 
 
 def run_lines(text):
-    furnish()
+    write_example_files()
     # A line that is indented, or follows a backslash, goes on with the one before.
     for line in re.sub(r"\\\n|\n +", " ", text).splitlines():
         if words := shlex.split(line, comments=True):
@@ -46,14 +46,14 @@ def allocator(command, *words):
 
 
 def check_synopsis(command, synopsis):
-    """It has no values to be run with, so each option must be one that the command lists."""
+    """A synopsis cannot be run, so this checks that the command's --help lists each option."""
     option = r"(?<![\w-])--?[a-z][\w-]*"
     listed = re.findall(option, run(ALLOCATOR, command, "--help").stdout)
     assert set(re.findall(option, synopsis)) <= set(listed)
 
 
 def make(*words):
-    """These targets run the tests, or take long. So make only works out what it would do."""
+    """Does a dry run, because the real targets run the tests or take long."""
     run("make", "--dry-run", *words, cwd=ROOT)
     makefile = (ROOT / "Makefile").read_text()
     for variable in re.findall(r"(\w+)=", " ".join(words)):
@@ -61,7 +61,7 @@ def make(*words):
 
 
 def pip(verb, target):
-    """What it names must exist. tests/suites/test_installation.py installs it."""
+    """Checks that the folder and extras exist. tests/suites/test_installation.py installs them."""
     folder, _, extras = target.removesuffix("]").partition("[")
     project = tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
     assert verb == "install"
@@ -69,7 +69,7 @@ def pip(verb, target):
 
 
 def pytest(*words):
-    """It must select some tests, which run where they belong."""
+    """Checks that the command selects some tests, without running them a second time."""
     run(sys.executable, "-m", "pytest", "--collect-only", "-q", *words, cwd=ROOT)
 
 

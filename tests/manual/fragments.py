@@ -85,7 +85,7 @@ def peers(text):
 
 @about("onnxruntime_options(")
 def provider_options(text):
-    """This build has no CUDA provider: it says so, and takes the options no further."""
+    """ONNX Runtime's CPU build warns that it has no CUDA provider, and ignores the options."""
     import onnxruntime
 
     from allocator import testing
@@ -98,7 +98,7 @@ def provider_options(text):
 
 @about('providers=["migraphx"')
 def migraphx(text):
-    """On the simulator, with the tests' stand-ins for MIGraphX and CuPy."""
+    """Runs the block on the simulator, with the tests' stand-ins for MIGraphX and CuPy."""
     write_classifier("model.onnx", "data.npz")
     code = """
         import os, sys
@@ -126,7 +126,7 @@ def fixture(text):
 
 @about("int allocator_simulator_fill(")
 def declarations(text):
-    """The compiler holds them against the definitions."""
+    """Has the compiler compare the documented declarations with the definitions."""
     source = f'#include "simulator/control.cpp"\nextern "C" {{\n{text}}}'
     run("g++", "-std=c++17", "-fsyntax-only", f"-I{ROOT / 'src'}", "-xc++", "-", input=source)
     exported = run("nm", "-Dj", Path(allocator.get_library_dir(), "liballocator_simulator.so"))
@@ -135,7 +135,7 @@ def declarations(text):
 
 @about("testing.client_environment(")
 def client(text):
-    """With PyTorch's CUDA wheel."""
+    """Runs the block in an environment that has PyTorch's CUDA wheel."""
     from suites import installations
 
     launcher, program = text.split("# check.py")

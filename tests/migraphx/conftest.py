@@ -6,13 +6,13 @@ import pytest
 from allocator import testing
 from allocator.training._providers.migraphx import MigraphxProvider, library
 
-#: A library calls its latest stand-in for as long as it has objects to destroy.
+#: Each library's latest stand-in is kept alive, because the library calls it to destroy objects.
 _latest = {}
 
 
 @pytest.fixture(scope="session")
 def stand_in_libraries(tmp_path_factory):
-    """By whether they take an external data path."""
+    """Builds both stand-in libraries, keyed by whether they take an external data path."""
     folder = tmp_path_factory.mktemp("migraphx")
     return {
         True: migraphx_stand_in.build(folder / "new.so"),
@@ -22,7 +22,7 @@ def stand_in_libraries(tmp_path_factory):
 
 @pytest.fixture
 def start_stand_in(stand_in_libraries, monkeypatch):
-    """Starts it on two simulated GPUs, which must see no hazard."""
+    """Returns a function that starts a stand-in on two simulated GPUs, and checks for hazards."""
 
     @contextlib.contextmanager
     def running(schedule="lazy", data_path=True):

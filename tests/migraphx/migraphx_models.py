@@ -83,7 +83,7 @@ def make(name, seed=0):
 
 
 def save(name, folder, seed=0):
-    """Its weights are in a file beside it, under the name that the provider gives its own."""
+    """Saves a model with external weights, in a file named as the provider names its own."""
     folder.mkdir()
     external = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
     onnx.save(make(name, seed), folder / "model.onnx", **external)
@@ -100,7 +100,7 @@ def batch(name, size=4, seed=0):
 
 
 def placed_on(trainer, feeds, mode="evaluate"):
-    """The operators that MIGraphX runs, and those that it does not."""
+    """Returns the operators that MIGraphX runs, and those that it does not."""
     ops = trainer.explain(feeds, mode).ops
     ours = [op.operator for op in ops if op.provider.startswith("migraphx")]
     return ours, [op.operator for op in ops if not op.provider.startswith("migraphx")]

@@ -145,7 +145,8 @@ class StandIn:
         self.programs.append(program)
 
     def program_get_parameter_shapes(self, out, program):
-        # They come from a hash table, in no useful order.
+        # The real library takes the parameters from a hash table, so callers must not rely on their
+        # order.
         shapes = reversed(self._objects[program].parameters.items())
         self._give(out, {name.encode(): shape for name, shape in shapes})
 

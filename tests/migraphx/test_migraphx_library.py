@@ -82,7 +82,8 @@ def test_onnxs_own_cases_agree_with_cpu():
         except (AssertionError, allocator.DeviceError) as error:
             wrong[case.name] = str(error)
     assert wrong == {}
-    # Cast's cases are all of other types.
+    # Cast is never claimed, because all of its ONNX cases use types that the provider does not
+    # take.
     assert {name for name in operators._FORMS if "." not in name} - claimed == {"Cast"}
 
 

@@ -139,8 +139,8 @@ VIEWS = {
 }
 
 
-class Viewer(training.Provider):
-    """Hands views on, as `rocm` does, on whichever device MIGraphX is."""
+class ViewProvider(training.Provider):
+    """A provider that passes views on, as `rocm` does, on whichever device MIGraphX uses."""
 
     def __init__(self, device):
         self.device = device
@@ -157,7 +157,7 @@ def test_an_input_may_be_any_view(migraphx):
         training.Operator(f"test.{n}", lambda tape, x, view=view: view(x))
         for n, view in VIEWS.items()
     ]
-    ours, theirs = pair(model, migraphx, Viewer(migraphx.device), operators=operators)
+    ours, theirs = pair(model, migraphx, ViewProvider(migraphx.device), operators=operators)
     feeds = {"x": randn(4, 3, 5)}
     assert placed_on(ours, feeds)[0] == ["Neg"] * len(VIEWS)
     assert_close(ours.evaluate(feeds), theirs.evaluate(feeds))

@@ -1,4 +1,4 @@
-"""The simulator's two faces behind one set of names, called as a C program would call them."""
+"""The simulator's CUDA and HIP functions under one set of names, called as C would call them."""
 
 import ctypes
 from ctypes import byref, c_int, c_size_t
@@ -13,7 +13,7 @@ INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 1, 2, 3, 100
 INVALID_CONTEXT, INVALID_HANDLE, NOT_READY, NOT_SUPPORTED, UNKNOWN = 201, 400, 600, 801, 999
 CAPTURE_UNSUPPORTED, CAPTURE_ISOLATION, CAPTURE_IMPLICIT, CAPTURED_EVENT = 900, 905, 906, 907
 PAGE = 2 << 20
-#: The rest differ in their prefix alone.
+#: All other functions' names differ between the vendors in their prefix alone.
 NAMES = {
     "MemAlloc": ("cuMemAlloc_v2", "hipMalloc"),
     "MemFree": ("cuMemFree_v2", "hipFree"),
@@ -84,7 +84,7 @@ class Driver:
         self.grant(address)
 
     def kinds(self):
-        """Takes the hazards so far."""
+        """Returns the hazards so far, and clears them."""
         kinds = [hazard.kind for hazard in self.gpu.hazards]
         self.gpu.clear_hazards()
         return kinds

@@ -1,4 +1,4 @@
-"""Each call of the system fails in its turn. `failing_calls.cpp` says what must then still hold."""
+"""Makes each system call fail in turn. `failing_calls.cpp` checks what must still hold."""
 
 import pytest
 from flavours import run_program

@@ -1,4 +1,4 @@
-"""Everything at once on 32 threads. The program checks the blocks; these check that it all ran."""
+"""Runs the 32-thread stress program, which checks its blocks, and checks that every part ran."""
 
 import ctypes
 import json

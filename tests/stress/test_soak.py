@@ -5,12 +5,12 @@ import pytest
 from flavours import run_program
 from support import MiB
 
-#: Phases in which the program goes once through all its sizes.
+#: The program takes this many phases to go once through all its sizes.
 CYCLE = 17
 
 
 def assert_flat(rows):
-    """On average the last third is like the first. Both have whole cycles, so the same sizes."""
+    """Compares the last third with the first. Both hold whole cycles, and so the same sizes."""
     third = len(rows) // 3
     for name, margin in ("rss", 1.15), ("metadata", 1.2), ("mappings", 1.3), ("addresses", 1.3):
         early, late = (fmean(row[name] for row in part) for part in (rows[:third], rows[-third:]))

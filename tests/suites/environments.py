@@ -17,7 +17,7 @@ OLDEST_PYTHON, NEWEST_PYTHON = PYPROJECT["project"]["requires-python"].removepre
 
 
 def kept(name, recipe, make):
-    """A folder that `make` fills: once for all workers, and again when `recipe` changes."""
+    """Returns a folder that `make` fills once for all workers, and again if `recipe` changes."""
     folder, stamp = KEPT / name, KEPT / f"{name}.recipe"
     KEPT.mkdir(parents=True, exist_ok=True)
     with (KEPT / f"{name}.lock").open("w") as lock:
@@ -31,11 +31,11 @@ def kept(name, recipe, make):
 
 
 def interpreter(version):
-    """That Python: this one, one on PATH or in pyenv, or else conda-forge's."""
+    """Finds that version of Python: the running one, one on PATH or in pyenv, or conda-forge's."""
     if version == "{}.{}".format(*sys.version_info):
         return Path(sys.executable)
     if program := shutil.which(f"python{version}"):
-        # pyenv's stand-in for a program runs only when its version is chosen.
+        # A pyenv shim runs only when its version is selected.
         code, chosen = "import sys; print(sys.executable)", {"PYENV_VERSION": version}
         if found := run(program, "-c", code, env=chosen, status=None).stdout.strip():
             return Path(found)
@@ -66,7 +66,7 @@ def _with_frameworks(name, version, requirements):
 
 
 def oldest():
-    """The first release of all that the hooks and the package's metadata admit."""
+    """An environment with the oldest version of each dependency that we support."""
     project = PYPROJECT["project"]
     extras = project["optional-dependencies"]
     bounds = at_lower_bounds([*project["dependencies"], *extras["train"], *extras["plot"]])
@@ -75,7 +75,7 @@ def oldest():
 
 
 def newest():
-    """The last release of all that the hooks admit."""
+    """An environment with the newest version of each framework that the hooks support."""
     hooked = [f"{name}<{a.NEWEST[0]}.{a.NEWEST[1] + 1}" for name, a in ON_HOST.items()]
     extras = PYPROJECT["project"]["optional-dependencies"]
     return _with_frameworks("newest", NEWEST_PYTHON, [*hooked, *extras["train"], *extras["plot"]])

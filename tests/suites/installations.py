@@ -18,7 +18,7 @@ from suites.environments import (
 )
 from support import ROOT, run
 
-#: All that a build may need.
+#: These patterns match every file that a build may need.
 SOURCES = "allocator", "include", "src", "*.toml", "*.in", "setup.py", "CMakeLists.txt", "LICENSE"
 
 
@@ -56,7 +56,7 @@ def built_wheel(environment):
 
 
 def from_sdist():
-    """On the oldest Python, built by the oldest setuptools and Cython that we admit."""
+    """Installs the sdist on the oldest Python, with the oldest setuptools and Cython we support."""
 
     def make(folder):
         create(folder, OLDEST_PYTHON)
@@ -75,7 +75,7 @@ def from_sdist():
 
 
 def from_git():
-    """On the newest Python."""
+    """Installs from a git URL, on the newest Python."""
 
     def make(folder):
         create(folder, NEWEST_PYTHON)
@@ -93,7 +93,7 @@ def from_wheel(*extras):
 
 
 def beside_frameworks(end):
-    """In the environment of the "oldest" or the "newest" frameworks."""
+    """Installs the package beside the "oldest" or the "newest" frameworks."""
     make_environment, build = {
         "oldest": (oldest, from_sdist),
         "newest": (newest, from_git),

@@ -32,14 +32,14 @@ def contents(value):
 
 
 def outcome(case):
-    """What became of it, and a digest of every bit of its outputs."""
+    """Returns how the case ended, and a digest of every bit of its outputs."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     (inputs, expected), *_ = case.data_sets
     feeds = {value.name: plain(x) for value, x in zip(case.model.graph.input, inputs, strict=False)}
     try:
         outputs = ort.InferenceSession(case.model.SerializeToString(), options).run(None, feeds)
-    except Exception as error:  # an operator, a version or a type that it does not have
+    except Exception as error:  # ONNX Runtime lacks an operator, a version or a type.
         return "refused", type(error).__name__
     digest = hashlib.sha256(repr(contents(outputs)).encode()).hexdigest()
     try:

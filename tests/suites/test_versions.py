@@ -6,7 +6,7 @@ from support import TESTS, run
 
 pytestmark = pytest.mark.full
 
-#: Those of the extras that need no more than the extras.
+#: These files test the extras, and need no package beyond the extras themselves.
 OF_EXTRAS = "cli/test_train.py", "cli/test_train_checkpoints.py", "planning/test_pictures.py"
 VERSIONS = """
 import platform, allocator, numpy, onnxruntime, torch

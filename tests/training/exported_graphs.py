@@ -51,7 +51,7 @@ def nodes(exported, kind):
 
 
 def in_standard_operators(model):
-    """Unlike a saved model, it still trains."""
+    """Rewrites the model in ONNX's standard operators. Unlike a saved model, it still trains."""
     model = model.clone()
     for node in model.graph:
         if node.domain == "allocator":
@@ -61,7 +61,7 @@ def in_standard_operators(model):
 
 
 def run(exported, *args, **kwargs):
-    """All outputs by name, after checking that the graph is valid and meant for this call."""
+    """Returns all outputs by name, after checking that the graph is valid and fits this call."""
     leaves, key = exported.flatten(args, kwargs)
     assert key == exported.key
     assert exported.accepts([leaf.shape for leaf in leaves])

@@ -25,8 +25,8 @@ def simulation(vendor="cuda", schedule="lazy", devices=2):
 
 
 def train(model, batches, providers, **options):
-    """All that can be seen of some steps."""
-    # A large epsilon, or Adam would blow up rounding errors in gradients that should be zero.
+    """Trains on the batches, and returns every result that a caller can observe."""
+    # Epsilon is large, because Adam would magnify rounding errors in gradients that should be zero.
     options = {"optimizer": training.AdamW(1e-2, eps=1e-3), "debug": True} | options
     trainer = training.Trainer(model, providers=providers, **options)
     seen = {"losses": np.array([trainer.step(feeds) for feeds in batches])}
@@ -43,7 +43,7 @@ def cube(tape, x):
     return tape.map(lambda array, out: np.power(array, 3, out=out), x)
 
 
-#: Its kernel is Python's, so it runs on the host, between two borders in each pass.
+#: This operator's kernel is in Python, so each pass copies to the host and back around it.
 CUBE = training.Operator(
     "Cube",
     cube,

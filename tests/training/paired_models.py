@@ -39,7 +39,8 @@ PROVIDERS = {"cpu": ["cpu"], "dnnl": ["dnnl", "cpu"], "arrays": [ArrayForms()]}
 class Case:
     #: Nodes in ONNX's text format, which compute `y`.
     body: str
-    #: Gives `y`. It gets those of the parameters and feeds that its signature takes.
+    #: The PyTorch function that computes `y`, from the parameters and feeds that its signature
+    #: names.
     reference: Callable
     #: Float32 arrays are parameters and other arrays feeds; lists and numbers are constants.
     inputs: dict
@@ -60,7 +61,7 @@ class Case:
         return {"dy": DY, **{name: x for name, x in arrays.items() if not _is_parameter(x)}}
 
     def model(self):
-        """Its output `loss` is a scalar, and `y` is there too."""
+        """Returns the ONNX model, whose outputs are the scalar `loss` and `y`."""
         parameters, feeds = self.parameters, self.feeds
         header = f'<ir_version: 9, opset_import: ["" : {self.opset}]> case () => ()'
         last = "Transpose" if self.view == "transposed" else "Identity"
@@ -104,7 +105,7 @@ class Case:
 
 
 def assert_close(found, expected, name="", tolerance=1e-4):
-    """To within that share of the largest element."""
+    """Compares two arrays, with `tolerance` as a fraction of the largest expected element."""
     assert found.shape == expected.shape, name
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0.1)
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale, err_msg=name)
@@ -160,7 +161,7 @@ def integers(low, high, *shape):
 
 
 def make_case(body, reference, opset=20, **inputs):
-    """A tuple stands for a parameter of that shape."""
+    """Builds a Case. A tuple among the inputs stands for a parameter of that shape."""
     for seed, (name, x) in enumerate(inputs.items()):
         if isinstance(x, tuple):
             inputs[name] = np.random.default_rng(seed).standard_normal(x).astype(np.float32)
@@ -173,7 +174,7 @@ def attributes(**given):
 
 
 def padded(x, pads, filling=0.0):
-    """By ONNX's list of pads."""
+    """Pads a tensor, with `pads` in ONNX's order."""
     pairs = list(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True))
     return F.pad(x, [n for pair in pairs[::-1] for n in pair], value=filling)
 

@@ -1,4 +1,4 @@
-"""Small modules, and a planned twin of each to hold against PyTorch."""
+"""Small modules, and a planned copy of each to compare with PyTorch."""
 
 import copy
 
@@ -17,8 +17,8 @@ def layers(*middle):
     return nn.Sequential(nn.Linear(4, 6), *middle or [nn.Tanh()], nn.Linear(6, 3))
 
 
-class Doing(nn.Module):
-    """Its forward is `function(self, ...)`, and it has a layer and whatever else it is given."""
+class FunctionModule(nn.Module):
+    """A module whose forward is `function(self, ...)`, with one layer and the given attributes."""
 
     def __init__(self, function, **attributes):
         super().__init__()
@@ -42,7 +42,7 @@ class Reversal(torch.autograd.Function):
 
 
 def unexportable():
-    return Doing(lambda self, x: Reversal.apply(self.linear(x)))
+    return FunctionModule(lambda self, x: Reversal.apply(self.linear(x)))
 
 
 def twins(module, fallback=False, **options):
@@ -57,7 +57,7 @@ def state_of(module):
 
 
 def assert_alike(pair, action, **tolerances):
-    """What `action(module)` returns, and the weights and gradients that it leaves."""
+    """Compares what `action` returns for each module, and the weights and gradients it leaves."""
     planned, eager = ((action(module), state_of(module)) for module in pair)
     torch.testing.assert_close(planned, eager, **tolerances or {"rtol": 1e-4, "atol": 1e-5})
 
@@ -69,6 +69,6 @@ def step(module, x=None):
 
 
 def counts(module):
-    """Exports, planned steps and steps in PyTorch."""
+    """Returns the numbers of exports, of planned steps and of steps that ran in PyTorch."""
     report = training.report(module)
     return report.exports, report.planned_steps, report.fallback_steps

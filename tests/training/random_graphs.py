@@ -51,14 +51,14 @@ class RandomGraph:
         return name
 
     def weight(self, *shape):
-        """Often one that is in use already."""
+        """Returns a weight of that shape. It often reuses one, so that weights are shared."""
         old = [n for n in self.inputs if n in self._samples and self._is_float(n, list(shape))]
         if old and self.random.random() < 0.5:
             return self.random.choice(old)
         return self.given(self.numbers.uniform(-1, 1, shape).astype(np.float32))
 
     def partner(self, shape):
-        """Any earlier value of that shape, or else a weight."""
+        """Returns any earlier value of that shape, or else a weight."""
         alike = [name for name in self._samples if self._is_float(name, shape)]
         return self.random.choice([*alike, None]) or self.weight(*shape)
 
@@ -132,7 +132,7 @@ def activate(g, x):
 
 
 def rectify(g, x):
-    """Away from x = 0, where rounding would decide the gradient of such as a - a."""
+    """Applies a shifted ReLU. At 0, rounding would decide the gradient of an input like a - a."""
     shifted = g.node("Add", lambda x: x + 0.123, x, g.given(0.123))
     return g.node("Relu", torch.relu, shifted)
 

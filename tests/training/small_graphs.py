@@ -8,7 +8,7 @@ FEATURES, HIDDEN, CLASSES, WORDS = 6, 16, 3, 11
 
 
 def graph(text, opset=20, **weights):
-    """A tuple stands for random weights of that shape."""
+    """Parses a model. A tuple among the weights stands for random values of that shape."""
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> {text}')
     random = np.random.default_rng(0)
     for name, given in weights.items():
@@ -29,7 +29,7 @@ def classifier(features=FEATURES, hidden=HIDDEN, classes=CLASSES):
 
 
 class TorchClassifier(torch.nn.Module):
-    """The same function, with the same weights."""
+    """The ONNX classifier as a PyTorch module, with the same weights."""
 
     def __init__(self):
         super().__init__()
@@ -54,7 +54,7 @@ def batch(size=8, seed=0, features=FEATURES):
 
 
 def regularised(training_mode=1):
-    """With everything that a step changes besides the parameters, and an index to check."""
+    """Returns a model with all the state that a step changes, and with an index input to check."""
     outputs = "n, m1, v1" if training_mode else "n"
     text = f"""tagger (int64[N] ids, float[N, {FEATURES}] x) => (float[N, {CLASSES}] y) {{
         rate = Constant<value_float=0.25>()

@@ -55,7 +55,7 @@ class Array:
         raise TypeError("an implicit transfer to the host")
 
     def over(self, memory):
-        """As a NumPy array, which NumPy refuses if it would leave the declared memory."""
+        """Views `memory` as this array. NumPy refuses a view that would reach outside it."""
         if self.data is None:
             return np.empty(self.shape, self.dtype)
         return np.ndarray(self.shape, self.dtype, memory, self.data.offset, self.strides)

@@ -130,7 +130,7 @@ SPELLINGS = {
 
 
 def case_of(body):
-    """The oldest opset that has its operators, since it is old files that spell things out."""
+    """Uses the oldest possible opset, since it is old files that spell operators out."""
     is_old = not any(word in body for word in ("Normalization", "Softmax", "Loss"))
     used = {name: x for name, x in (NUMBERS | INPUTS).items() if name in body}
     return make_case(body, None, 11 if is_old else 20, **used)

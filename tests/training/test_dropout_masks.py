@@ -9,7 +9,7 @@ from paired_models import DY, PROVIDERS, VIEWS, make_case
 from allocator import training
 
 SHAPE = (8, 63, 127)
-#: Five standard errors, of a share or of a correlation.
+#: The tolerance for a fraction or a correlation is five standard errors.
 CHANCE = 5 / np.sqrt(np.prod(SHAPE))
 
 

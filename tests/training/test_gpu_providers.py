@@ -13,7 +13,7 @@ import allocator
 from allocator import Device, MemoryType, testing, training
 from allocator.training._program import lowering, transfers
 
-#: How they show: as a label that is none, as other results, or to the simulator.
+#: Stale bytes show up as an invalid label, as wrong results, or as a hazard on the simulator.
 STALE_BYTES = "is out of range|Not equal to tolerance|pinned source changed"
 WAITS = ("cuStreamSynchronize", "cuCtxSynchronize", "cuEventSynchronize")
 
@@ -77,7 +77,7 @@ def test_feeds_on_the_gpu_are_used_there_and_may_be_overwritten_after_the_step(c
         training.Trainer(small_graphs.regularised(), loss="cross_entropy", providers=each)
         for each in (cupy.vendor, "cpu")
     )
-    sent = feeds | {"x": feeds["x"].astype(np.float64)}  # which is converted, by way of the host
+    sent = feeds | {"x": feeds["x"].astype(np.float64)}  # The host converts this feed.
     resident = {}
     for name, array in sent.items():
         resident[name] = arena.allocate(array.nbytes, stream=stream).view(array.dtype, array.shape)

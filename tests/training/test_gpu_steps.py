@@ -20,7 +20,10 @@ FEW = [ALL[-1], *(pytest.param(each, marks=pytest.mark.full) for each in ALL[:-1
 
 @pytest.fixture(params=ALL, ids=str)
 def gpu(request):
-    """A provider's name. On the simulator it is the second device, and the first is left alone."""
+    """Gives a GPU provider's name.
+
+    On the simulator it is device 1, and device 0 must stay unused.
+    """
     vendor, schedule = request.param
     if REAL_VENDOR:
         yield vendor

@@ -50,7 +50,7 @@ def test_every_differentiable_operator_has_a_case():
 
 
 def test_every_gradient_rule_is_reached_by_a_case(monkeypatch):
-    """Those of the executor's own operators too, which only expansions and fusions make."""
+    """This includes the executor's own operators, which only expansions and fusions make."""
     unreached = set()
 
     def watched(operator):
@@ -67,5 +67,5 @@ def test_every_gradient_rule_is_reached_by_a_case(monkeypatch):
     for case in {operators_in(case): case for case in CASES.values()}.values():
         trainer = training.Trainer(case.model(), providers=["cpu"], plugins=False)
         trainer.explain(case.feeds, "gradients")
-    # Its result is random, so test_dropout_masks.py checks it against its own mask.
+    # Drop's result is random, so test_dropout_masks.py checks it against its own mask.
     assert unreached == {"allocator.Drop"}

@@ -53,7 +53,7 @@ def run(path, feeds):
 
 
 def fill_of(path):
-    """What the model at `path` was filled with, as both we and ONNX Runtime see it."""
+    """Returns the value that the saved model was filled with, as we and ONNX Runtime read it."""
     values = read_model(path).graph.initializers
     (fill,) = {x for name in "vwb" for x in values[name].const_value.numpy().flat}
     assert run(path, {"x": X}).tolist() == [1024 * fill * fill + fill] * 32

@@ -108,7 +108,7 @@ def normal(*shape, seed=0):
 
 
 def exactly(function, dy, *inputs):
-    """The output, then the gradient of each input, in float64."""
+    """Returns PyTorch's output, then the gradient of each input, in float64."""
     leaves = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in inputs]
     output = function(*leaves)
     gradients = torch.autograd.grad(output, leaves, torch.tensor(dy, dtype=torch.float64))
@@ -116,7 +116,7 @@ def exactly(function, dy, *inputs):
 
 
 def assert_close(actual, expected, size=1, tolerance=1e-6):
-    """`size` is that of the terms, where they may cancel."""
+    """`size` is the magnitude of the summed terms, which sets the error where they cancel."""
     assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * size)
 
 

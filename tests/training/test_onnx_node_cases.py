@@ -16,7 +16,7 @@ from allocator.training._ops import BUILT_IN
 
 TYPES = {onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.BOOL}
 TYPES |= {onnx.TensorProto.INT32, onnx.TensorProto.INT64}
-#: Their expected masks come from NumPy's generator, which the standard does not ask for.
+#: These cases expect the masks of NumPy's generator, which the standard does not require.
 RANDOM = {f"test_training_dropout{end}" for end in ("", "_default", "_default_mask", "_mask")}
 REFUSED = {
     # A feed is a tensor, and these feed a sequence and an optional.

@@ -115,10 +115,10 @@ def test_an_entry_point_that_is_no_operator_is_named(tmp_path, monkeypatch):
         trainer_of()
 
 
-class Roomy(Provider):
+class ScratchRelu(Provider):
     """Computes ReLU by way of a megabyte of scratch memory."""
 
-    name = "roomy"
+    name = "scratch_relu"
 
     def __init__(self):
         self.addresses = []
@@ -179,8 +179,8 @@ def placed(trainer, provider):
 
 
 def test_scratch_memory_is_in_the_plan(arena):
-    roomy = Roomy()
-    trainer = trainer_of(providers=[roomy, "cpu"], arena=arena)
+    scratch_relu = ScratchRelu()
+    trainer = trainer_of(providers=[scratch_relu, "cpu"], arena=arena)
     assert (
         trainer_of().explain(FEEDS).slab_bytes < MiB < trainer.explain(FEEDS).slab_bytes < 2 * MiB
     )
@@ -189,45 +189,50 @@ def test_scratch_memory_is_in_the_plan(arena):
     trainer.step(FEEDS)
     assert arena.stats().live_bytes > MiB
     assert arena.stats().allocations == allocations
-    assert roomy.addresses[-1] == roomy.addresses[-2]
+    assert scratch_relu.addresses[-1] == scratch_relu.addresses[-2]
 
 
 def test_the_scratch_memory_of_two_nodes_is_shared():
-    trainer = trainer_of("r = Relu (h) s = Sin (r) a = Relu (s)", providers=[Roomy(), "cpu"])
+    trainer = trainer_of("r = Relu (h) s = Sin (r) a = Relu (s)", providers=[ScratchRelu(), "cpu"])
     assert MiB < trainer.explain(FEEDS).slab_bytes < 2 * MiB
 
 
 def test_a_node_goes_to_the_first_provider_that_claims_it():
-    assert placed(trainer_of(providers=[Roomy(), "cpu"]), "roomy") == ["Relu"]
-    assert placed(trainer_of(providers=["cpu", Roomy()]), "roomy") == []
-    with pytest.raises(UnsupportedOperatorError, match=r"\['roomy'\] do not run .*Gemm.*add 'cpu'"):
-        trainer_of(providers=[Roomy()]).step(FEEDS)
+    assert placed(trainer_of(providers=[ScratchRelu(), "cpu"]), "scratch_relu") == ["Relu"]
+    assert placed(trainer_of(providers=["cpu", ScratchRelu()]), "scratch_relu") == []
+    with pytest.raises(
+        UnsupportedOperatorError, match=r"\['scratch_relu'\] do not run .*Gemm.*add 'cpu'"
+    ):
+        trainer_of(providers=[ScratchRelu()]).step(FEEDS)
 
 
 def test_a_provider_comes_from_an_entry_point_only_when_asked_for(tmp_path, monkeypatch):
-    declare(tmp_path, "providers", roomy=f"{__name__}:Roomy", missing=f"{__name__}:Missing")
+    declare(
+        tmp_path, "providers", scratch_relu=f"{__name__}:ScratchRelu", missing=f"{__name__}:Missing"
+    )
     monkeypatch.syspath_prepend(tmp_path)
-    assert placed(trainer_of(providers=["roomy", "cpu"]), "roomy") == ["Relu"]
-    assert placed(trainer_of(providers=None), "roomy") == []
+    assert placed(trainer_of(providers=["scratch_relu", "cpu"]), "scratch_relu") == ["Relu"]
+    assert placed(trainer_of(providers=None), "scratch_relu") == []
     with pytest.raises(ProviderUnavailableError, match=r"'missing' is unavailable: .*libmissing"):
         trainer_of(providers=["missing", "cpu"])
 
 
 def test_a_kernel_of_the_wrong_shape_names_its_provider():
-    class Crooked(Roomy):
+    class WrongShape(ScratchRelu):
         def _relu(self, tape, x):
             return x.T
 
-    with pytest.raises(ValueError, match=r"provider 'roomy' gave .*\(8, 6\).* for Relu"):
-        trainer_of(providers=[Crooked(), "cpu"]).step(FEEDS)
+    with pytest.raises(ValueError, match=r"provider 'scratch_relu' gave .*\(8, 6\).* for Relu"):
+        trainer_of(providers=[WrongShape(), "cpu"]).step(FEEDS)
 
 
 @pytest.mark.parametrize(
     "middle",
     [
         "t = Tanh (h) s = Sin (t) a = Add (s, h)",
-        "t = Tanh (h) r = Relu (h) s = Sin (r) a = Add (s, t)",  # it waits for a later node
-        "t = Tanh (h) r = Relu (t) s = Sin (h) u = Add (s, t) a = Sub (u, r)",  # an earlier waits
+        "t = Tanh (h) r = Relu (h) s = Sin (r) a = Add (s, t)",  # Add needs a later node.
+        # Sub needs Relu, an earlier node that itself needs the group's Tanh.
+        "t = Tanh (h) r = Relu (t) s = Sin (h) u = Add (s, t) a = Sub (u, r)",
     ],
 )
 def test_a_subgraph_runs_as_one_and_gives_what_the_backward_pass_reads(middle):

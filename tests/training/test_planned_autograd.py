@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from planned_modules import Doing, assert_alike, counts, layers, randn, step, twins
+from planned_modules import FunctionModule, assert_alike, counts, layers, randn, step, twins
 from support import MiB
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -20,7 +20,7 @@ def with_loss_and_features():
         features = module.norm(module.linear(x)).tanh() * module.count
         return {"loss": module.head(features).square().mean(), "features": features}
 
-    module = Doing(function, norm=nn.BatchNorm1d(4), head=nn.Linear(4, 1))
+    module = FunctionModule(function, norm=nn.BatchNorm1d(4), head=nn.Linear(4, 1))
     module.register_buffer("count", torch.zeros(()))
     return module
 
@@ -31,7 +31,7 @@ def test_inputs_get_gradients_even_through_a_frozen_module_or_when_passed_twice(
         module(x, x).sum().backward()
         return x.grad
 
-    module = Doing(lambda m, a, b: m.linear(a) * b).requires_grad_(False)
+    module = FunctionModule(lambda m, a, b: m.linear(a) * b).requires_grad_(False)
     assert_alike(twins(module), action)
 
 

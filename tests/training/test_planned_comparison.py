@@ -1,11 +1,20 @@
-"""The first step of each graph is held against PyTorch's."""
+"""The first step of each graph is compared with PyTorch's."""
 
 import copy
 
 import numpy as np
 import pytest
 import torch
-from planned_modules import Doing, assert_alike, counts, layers, randn, state_of, step, twins
+from planned_modules import (
+    FunctionModule,
+    assert_alike,
+    counts,
+    layers,
+    randn,
+    state_of,
+    step,
+    twins,
+)
 from torch import nn
 from torch.nn import functional as F
 
@@ -55,7 +64,9 @@ def test_one_wrong_row_of_a_large_gradient_is_caught():
             [rows[:1].detach() if torch.compiler.is_exporting() else rows[:1], rows[1:]]
         )
 
-    planned = training.PlannedModule(Doing(function, table=nn.Embedding(5000, 16)), None, False)
+    planned = training.PlannedModule(
+        FunctionModule(function, table=nn.Embedding(5000, 16)), None, False
+    )
     with pytest.raises(training.ExportError, match=r"the gradient of table\.weight is off"):
         planned(torch.arange(1, 5000, 100))
 
@@ -77,7 +88,7 @@ def when_traced(traced, eager):
     ],
 )
 def test_a_trace_that_misses_what_forward_does_is_caught(function, text):
-    module = Doing(function)
+    module = FunctionModule(function)
     module.register_buffer("total", torch.zeros(()))
     with pytest.raises(training.ExportError, match=text):
         training.PlannedModule(module, fallback=False)(randn(5, 4))
@@ -93,7 +104,7 @@ def test_it_happens_once_for_each_export_and_can_be_turned_off():
 
     for compare, expected in (True, ["traced", "eager"]), (False, ["traced"]):
         calls.clear()
-        planned = training.PlannedModule(Doing(function), compare=compare)
+        planned = training.PlannedModule(FunctionModule(function), compare=compare)
         for size in 5, 6, 1, 5:
             step(planned, randn(size, 4))
         assert calls == expected
@@ -121,7 +132,7 @@ def test_it_leaves_buffers_gradients_and_random_state_alone():
     ids=["no gradient at all", "a bias before a norm", "infinity", "NaN", "an unused dropout"],
 )
 def test_what_only_looks_wrong_is_let_through(function):
-    planned = training.PlannedModule(Doing(function), fallback=False)
+    planned = training.PlannedModule(FunctionModule(function), fallback=False)
     planned(randn(4000, 4))
     assert counts(planned) == (1, 1, 0)
 
@@ -132,7 +143,7 @@ def test_signs_that_rounding_flips_before_a_relu_are_let_through():
         y = module.linear(x)
         return (y - y.detach() * nearly_zero + when_traced(1e-6, -1e-6)).relu()
 
-    planned, eager = twins(Doing(function))
+    planned, eager = twins(FunctionModule(function))
     assert_alike((planned, eager), lambda module: module(randn(2000, 4)))
     for module in planned, eager:
         module(randn(2000, 4)).sum().backward()

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from planned_modules import (
-    Doing,
+    FunctionModule,
     assert_alike,
     counts,
     layers,
@@ -44,7 +44,7 @@ def hooked():
 
 
 def checkpointed(reentrant):
-    return Doing(lambda m, x: checkpoint(m.linear, m.linear(x), use_reentrant=reentrant))
+    return FunctionModule(lambda m, x: checkpoint(m.linear, m.linear(x), use_reentrant=reentrant))
 
 
 OBSTACLES = {
@@ -53,37 +53,37 @@ OBSTACLES = {
     "autocast": (layers, in_autocast, "model", "autocast"),
     "checkpoint": (lambda: checkpointed(True), step, "model", "CheckpointFunction"),
     "bf16 weights": (
-        lambda: Doing(lambda m, x: m.linear(x.bfloat16())).bfloat16(),
+        lambda: FunctionModule(lambda m, x: m.linear(x.bfloat16())).bfloat16(),
         step,
         "model",
         "linear.weight is torch.bfloat16",
     ),
     "bf16 argument": (
-        lambda: Doing(lambda m, x: m.linear(x.float())),
+        lambda: FunctionModule(lambda m, x: m.linear(x.float())),
         lambda m: step(m, randn(5, 4).bfloat16()),
         "data",
         "an argument is torch.bfloat16",
     ),
     "values": (
-        lambda: Doing(lambda m, x: m.linear(x) if x.sum() > 0 else -m.linear(x)),
+        lambda: FunctionModule(lambda m, x: m.linear(x) if x.sum() > 0 else -m.linear(x)),
         step,
         "model",
         "reads a tensor's values",
     ),
     "Python's random": (
-        lambda: Doing(lambda m, x: m.linear(x) * random.random()),
+        lambda: FunctionModule(lambda m, x: m.linear(x) * random.random()),
         step,
         "model",
         "random numbers",
     ),
     "operator": (
-        lambda: Doing(lambda m, x: m.linear(x).sort().values),
+        lambda: FunctionModule(lambda m, x: m.linear(x).sort().values),
         step,
         "operator",
         "aten.sort",
     ),
     "object": (
-        lambda: Doing(lambda m, x, how: m.linear(x)),
+        lambda: FunctionModule(lambda m, x, how: m.linear(x)),
         lambda m: m(randn(5, 4), object()),
         "data",
         "takes or returns an instance of object",
@@ -129,7 +129,7 @@ def failing_in_export(error):
             raise error
         return module.norm(x)
 
-    return Doing(function, norm=nn.BatchNorm1d(4))
+    return FunctionModule(function, norm=nn.BatchNorm1d(4))
 
 
 def test_with_fallback_off_the_original_error_is_raised_and_the_module_is_untouched():
@@ -174,7 +174,7 @@ def test_a_misspelt_variable_is_named(monkeypatch):
 
 
 class Faulty(training.Provider):
-    """Its Tanh fails when it runs, for batches of seven."""
+    """A provider whose Tanh fails at run time for batches of seven."""
 
     def kernel(self, node, operator):
         def tanh(tape, x):
@@ -215,7 +215,7 @@ def test_an_index_or_label_out_of_range_is_raised_and_changes_no_buffer(index, l
     def function(module, ids, labels):
         return F.cross_entropy(module.norm(module.table(ids)), labels)
 
-    module = Doing(function, table=nn.Embedding(9, 4), norm=nn.BatchNorm1d(4))
+    module = FunctionModule(function, table=nn.Embedding(9, 4), norm=nn.BatchNorm1d(4))
     planned, good = training.PlannedModule(module), torch.tensor([1, 2])
     bad = torch.tensor([1, index]), torch.tensor([1, label])
     with pytest.raises(IndexError):  # the first step is PyTorch's too
@@ -243,7 +243,7 @@ quietly = pytest.mark.filterwarnings("ignore::allocator.training.FallbackWarning
 
 @quietly
 def test_a_hook_or_a_type_falls_back_for_just_as_long_as_it_is_there():
-    planned = training.PlannedModule(Doing(lambda m, x: m.linear(x.to(m.linear.weight))))
+    planned = training.PlannedModule(FunctionModule(lambda m, x: m.linear(x.to(m.linear.weight))))
     step(planned)
     for register in (
         planned.linear.register_forward_hook,
@@ -265,7 +265,7 @@ def test_a_module_that_sets_itself_up_in_its_first_call_is_planned_from_then_on(
             x = x * 2
         return module.linear(x)
 
-    pair = twins(Doing(function, is_ready=False), fallback=True)
+    pair = twins(FunctionModule(function, is_ready=False), fallback=True)
     assert_alike(pair, lambda module: [step(module) for _ in range(3)])
     assert counts(pair[0]) == (2, 2, 1)
 
@@ -280,7 +280,7 @@ def test_retry_gets_past_a_failure_that_passes(retry, expected):
             raise OSError("not now")
         return module.linear(x)
 
-    planned = training.PlannedModule(Doing(function), retry=retry)
+    planned = training.PlannedModule(FunctionModule(function), retry=retry)
     for _ in range(20):
         step(planned)
     assert counts(planned) == expected
@@ -292,21 +292,21 @@ def test_a_forward_that_counts_its_calls_is_exported_once():
         module.calls += 1
         return module.linear(x)
 
-    planned = training.PlannedModule(Doing(function, calls=0))
+    planned = training.PlannedModule(FunctionModule(function, calls=0))
     for size in range(1, 50):
         step(planned, randn(size, 4))
     assert (counts(planned), planned.calls) == ((1, 0, 49), 49)
 
 
 def test_an_argument_that_changes_at_every_call_does_not_export_at_every_call():
-    pair = twins(Doing(lambda m, x, scale: m.linear(x) * scale), True, compare=False)
+    pair = twins(FunctionModule(lambda m, x, scale: m.linear(x) * scale), True, compare=False)
     with pytest.warns(training.FallbackWarning, match="pass numbers that change as tensors"):
         assert_alike(pair, lambda module: [module(randn(2, 4), n / 300) for n in range(300)])
     assert counts(pair[0])[0] < 32
 
 
 def test_ever_new_reasons_give_a_bounded_number_of_warnings():
-    planned = training.PlannedModule(Doing(lambda m, how: None))
+    planned = training.PlannedModule(FunctionModule(lambda m, how: None))
     with warnings.catch_warnings(record=True, action="always") as caught:
         for number in range(100):
             planned(type(f"Kind{number}", (), {})())
@@ -317,7 +317,7 @@ FLOOD = """
     import logging, sys, warnings
     sys.path[:0] = sys.argv[1:]
     import torch
-    from planned_modules import Doing, Reversal, randn
+    from planned_modules import FunctionModule, Reversal, randn
     from support import rss
     from allocator import training
 
@@ -332,7 +332,7 @@ FLOOD = """
         return Reversal.apply(module.linear.bias)
 
     for retry in False, True:
-        planned, x = training.PlannedModule(Doing(function), retry=retry), randn(2, 4)
+        planned, x = training.PlannedModule(FunctionModule(function), retry=retry), randn(2, 4)
         for number in range(40_000):
             planned(x).backward(x[0])
             if number == 4000:
@@ -347,7 +347,7 @@ FLOOD = """
 def test_forty_thousand_steps_with_a_huge_error_say_little_and_keep_nothing():
     result = python(FLOOD, TESTS, TESTS / "training")
     assert len(result.stdout + result.stderr) < 2000
-    assert result.stderr.count("FallbackWarning: allocator: Doing falls back") == 2
+    assert result.stderr.count("FallbackWarning: allocator: FunctionModule falls back") == 2
     rows = [map(int, line.split()) for line in result.stdout.splitlines()]
     for (exports, count, text, growth), most in zip(rows, (1, 16), strict=True):
         assert (exports <= most, count, text > 10**6, growth < 16 * MiB) == (

@@ -11,7 +11,7 @@ import weakref
 
 import pytest
 import torch
-from planned_modules import Doing, assert_alike, counts, layers, randn, step, twins
+from planned_modules import FunctionModule, assert_alike, counts, layers, randn, step, twins
 from support import in_fresh_process
 from torch import nn
 
@@ -79,7 +79,9 @@ def test_a_forward_that_is_assigned_before_or_after_wrapping_is_called():
 
 def test_a_planned_module_inside_another_or_a_trainer_is_part_of_its_graph():
     inner = training.PlannedModule(layers(nn.Dropout()), fallback=False)
-    outer = training.PlannedModule(Doing(lambda m, x: m.inner(x).sum(), inner=inner), None, False)
+    outer = training.PlannedModule(
+        FunctionModule(lambda m, x: m.inner(x).sum(), inner=inner), None, False
+    )
     step(outer)
     training.Trainer(outer).step({"x": randn(5, 4)})
     assert (counts(outer), counts(inner)) == ((1, 1, 0), (0, 0, 0))
@@ -168,12 +170,12 @@ def test_keyword_and_nested_arguments_and_results_keep_their_structure():
         assert (result.pop("name"), result["seen"].requires_grad) == ("a", False)
         return result
 
-    assert_alike(twins(Doing(function)), action)
+    assert_alike(twins(FunctionModule(function)), action)
 
 
 def test_tied_frozen_and_unused_parameters_get_pytorchs_gradients():
     parts = {name: nn.Linear(4, 4) for name in ("tied", "frozen", "unused")}
-    module = Doing(lambda m, x: m.tied(m.frozen(m.linear(x))), **parts)
+    module = FunctionModule(lambda m, x: m.tied(m.frozen(m.linear(x))), **parts)
     module.tied.weight = module.linear.weight
     module.frozen.requires_grad_(False)
     assert_alike(twins(module), step)
@@ -204,7 +206,7 @@ def test_evaluation_uses_the_statistics_and_no_dropout_then_training_goes_on(mod
 
 
 def test_dropout_follows_torchs_seed_and_nothing_else_draws_from_it():
-    planned = training.PlannedModule(Doing(lambda m, x: m.drop(x), drop=nn.Dropout(0.25)))
+    planned = training.PlannedModule(FunctionModule(lambda m, x: m.drop(x), drop=nn.Dropout(0.25)))
     masks = []
     for seed in 1, 1, 2:
         torch.manual_seed(seed)
@@ -236,7 +238,7 @@ def changeable():
 
     held = {"config": types.SimpleNamespace(gain=1), "table": {"factor": 1}, "factors": [1]}
     held |= {"net": layers(nn.BatchNorm1d(6)), "other": nn.Linear(4, 4)}
-    module = Doing(function, scale=1.0, plain=torch.zeros(3), **held)
+    module = FunctionModule(function, scale=1.0, plain=torch.zeros(3), **held)
     module.register_buffer("offset", torch.zeros(3))
     module.other.bias = module.linear.bias
     return module

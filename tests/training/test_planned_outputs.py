@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from planned_modules import Doing, assert_alike, layers, randn, twins
+from planned_modules import FunctionModule, assert_alike, layers, randn, twins
 from torch import nn
 from torch.nn import functional as F
 
@@ -13,11 +13,11 @@ from allocator import training
 
 
 def features_and_loss():
-    return Doing(lambda m, x: (h := m.linear(x), h.tanh().sum()))
+    return FunctionModule(lambda m, x: (h := m.linear(x), h.tanh().sum()))
 
 
 def two_heads():
-    return Doing(lambda m, x: (m.linear(x), m.other(x)), other=nn.Linear(4, 4))
+    return FunctionModule(lambda m, x: (m.linear(x), m.other(x)), other=nn.Linear(4, 4))
 
 
 def retain(module):
@@ -112,7 +112,7 @@ def test_a_value_out_of_range_raises(function, good, bad, words):
     def call(module, value):
         return module(randn(4, 4), torch.full((4, 4), value))
 
-    pair = twins(Doing(lambda m, x, y: function(m.linear(x), y)))
+    pair = twins(FunctionModule(lambda m, x, y: function(m.linear(x), y)))
     assert_alike(pair, lambda module: call(module, good).sum().backward())
     planned, _ = pair
     for value in bad:

@@ -10,7 +10,7 @@ from types import SimpleNamespace as Space
 import numpy as np
 import pytest
 import torch
-from planned_modules import Doing, assert_alike, counts, randn, step, twins
+from planned_modules import FunctionModule, assert_alike, counts, randn, step, twins
 from torch import nn
 
 from allocator import training
@@ -48,7 +48,9 @@ SETTINGS = {
 
 @pytest.mark.parametrize(("state", "read", "change"), SETTINGS.values(), ids=SETTINGS)
 def test_a_deep_change_costs_one_export(state, read, change):
-    pair = twins(Doing(lambda m, x: m.linear(x) * read(m.state), state=copy.deepcopy(state)))
+    pair = twins(
+        FunctionModule(lambda m, x: m.linear(x) * read(m.state), state=copy.deepcopy(state))
+    )
     assert_alike(pair, lambda m: (step(m), step(m)))
     for module in pair:
         change(module.state)
@@ -58,7 +60,7 @@ def test_a_deep_change_costs_one_export(state, read, change):
 
 def test_a_batch_norm_in_a_list_keeps_its_statistics_once_it_trains():
     norm = nn.BatchNorm1d(4, affine=False).eval()
-    pair = twins(Doing(lambda m, x: m.kept[0](m.linear(x)), kept=[norm]), fallback=True)
+    pair = twins(FunctionModule(lambda m, x: m.kept[0](m.linear(x)), kept=[norm]), fallback=True)
     assert_alike(pair, lambda m: (step(m), m.kept[0].train().running_mean, step(m), step(m)))
     assert counts(pair[0]) == (2, 1, 2)
 
@@ -67,19 +69,21 @@ def test_running_statistics_in_plain_tensors_are_updated():
     def forward(module, x):
         return nn.functional.batch_norm(module.linear(x), *module.running, training=True)
 
-    pair = twins(Doing(forward, running=[torch.zeros(4), torch.ones(4)]), fallback=True)
+    pair = twins(FunctionModule(forward, running=[torch.zeros(4), torch.ones(4)]), fallback=True)
     assert_alike(pair, lambda m: (step(m), step(m), m.running))
     assert "statistics are not its buffers" in reason_of(pair[0])
 
 
 def test_a_plain_tensor_gets_its_gradient_once_it_asks_for_one():
-    pair = twins(Doing(lambda m, x: m.linear(x) * m.scale, scale=torch.ones(4)), fallback=True)
+    pair = twins(
+        FunctionModule(lambda m, x: m.linear(x) * m.scale, scale=torch.ones(4)), fallback=True
+    )
     assert_alike(pair, lambda m: (step(m), m.scale.requires_grad_(), step(m), m.scale.grad))
 
 
 @pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
 def test_a_draw_from_an_own_generator_falls_back_and_keeps_the_stream(make):
-    module = Doing(lambda m, x: m.linear(x) * m.own.rng.random(), own=Space(rng=make(1)))
+    module = FunctionModule(lambda m, x: m.linear(x) * m.own.rng.random(), own=Space(rng=make(1)))
     pair = twins(module, fallback=True)
     assert_alike(pair, lambda m: [step(m) for _ in range(3)])
     assert "random numbers from own.rng" in reason_of(pair[0])
@@ -97,7 +101,9 @@ def test_a_draw_from_an_own_torch_generator_keeps_the_stream(draw):
         module.rng = torch.Generator().manual_seed(1)
         return [step(module) for _ in range(3)]
 
-    assert_alike(twins(Doing(lambda m, x: m.linear(x) * draw(x, m.rng)), fallback=True), run)
+    assert_alike(
+        twins(FunctionModule(lambda m, x: m.linear(x) * draw(x, m.rng)), fallback=True), run
+    )
 
 
 WRITES = {
@@ -116,14 +122,14 @@ def test_a_deep_write_falls_back_and_happens_once_a_call(state, write, read):
         write(module.state, x.sum())
         return module.linear(x)
 
-    pair = twins(Doing(forward, state=copy.deepcopy(state)), fallback=True)
+    pair = twins(FunctionModule(forward, state=copy.deepcopy(state)), fallback=True)
     assert_alike(pair, lambda m: (step(m), step(m), read(m.state)))
     assert "forward changes state" in reason_of(pair[0])
 
 
 def test_no_traced_tensor_stays_in_a_list_outside_the_module():
     log = []
-    module = training.PlannedModule(Doing(lambda m, x: log.append(x.sum()) or m.linear(x)))
+    module = training.PlannedModule(FunctionModule(lambda m, x: log.append(x.sum()) or m.linear(x)))
     step(module), step(module)
     assert list(map(type, log)) == [torch.Tensor] * 2
 
@@ -133,7 +139,7 @@ def test_a_dict_argument_is_filled():
         module(randn(5, 4), found := {})
         return found
 
-    pair = twins(Doing(lambda m, x, out: out.setdefault("y", m.linear(x))), fallback=True)
+    pair = twins(FunctionModule(lambda m, x, out: out.setdefault("y", m.linear(x))), fallback=True)
     assert_alike(pair, run)
     assert "among its arguments" in reason_of(pair[0])
 
@@ -145,6 +151,6 @@ def test_one_tensor_passed_twice_is_one_tensor_in_forward():
         sum(results).square().sum().backward()
         return results, x.grad, y.grad
 
-    pair = twins(Doing(lambda m, x, y: m.linear(x) + y * (1 if x is y else 2)))
+    pair = twins(FunctionModule(lambda m, x, y: m.linear(x) + y * (1 if x is y else 2)))
     assert_alike(pair, run)
     assert counts(pair[0]) == (2, 4, 0)

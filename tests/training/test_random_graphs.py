@@ -1,4 +1,4 @@
-"""Where results in place, recomputation and early updates would go wrong."""
+"""Random graphs, which expose errors in in-place results, recomputation and early updates."""
 
 import numpy as np
 import pytest

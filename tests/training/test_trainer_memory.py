@@ -1,4 +1,4 @@
-"""One slab, planned tightly, and nothing else."""
+"""A training step uses one tightly planned slab, and allocates nothing else."""
 
 import gc
 import tracemalloc
@@ -146,7 +146,7 @@ def test_temporary_feeds_are_read_while_they_live_and_are_not_kept():
     text = f"seven ({inputs}) => (float[7000] y) {{ y = Concat<axis=0>({', '.join(names)}) }}"
     trainer = training.Trainer(graph(text))
     for start in 0, 10:
-        # Each is converted, so its float32 form is known to the trainer alone.
+        # Each feed is converted, so only the trainer holds its float32 copy.
         found = trainer.evaluate({name: np.full(1000, start + i) for i, name in enumerate(names)})
         gc.collect()
         assert_close(found, {"y": np.repeat(np.arange(start, start + 7), 1000)})

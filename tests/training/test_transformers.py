@@ -69,11 +69,14 @@ def test_a_rule_acts_only_on_its_operators_where_its_condition_holds():
 
 
 def test_a_rule_that_tries_nodes_and_declines_has_changed_nothing():
-    class Hesitant(ReluAsMax):
+    class ReportsNoChange(ReluAsMax):
         def action(self, graph, node):
             super().action(graph, node)
 
-    assert "Hesitant" not in trainer_of(transformers=Hesitant).explain(FEEDS).transformers
+    assert (
+        "ReportsNoChange"
+        not in trainer_of(transformers=ReportsNoChange).explain(FEEDS).transformers
+    )
 
 
 def test_the_backward_stage_sees_and_rewrites_the_gradients():

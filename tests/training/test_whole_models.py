@@ -13,7 +13,7 @@ PROVIDERS = pytest.mark.parametrize("providers", [["cpu"], ["dnnl", "cpu"]], ids
 
 
 def smooth(name):
-    """With ReLU, a rounding error that flips a sign changes a gradient by far more than itself."""
+    """Makes the model without ReLU, where a rounding error that flips a sign changes a gradient."""
     return torch_models.make(name, **({"hidden_act": "gelu"} if name == "resnet" else {}))
 
 
@@ -43,7 +43,7 @@ def test_gradients_agree_with_pytorch(name, providers):
 def test_fifty_steps_follow_pytorch(name, providers):
     module = smooth(name)
     ours = copy.deepcopy(module)
-    # A larger epsilon, or Adam would blow up the noise in gradients that should be zero.
+    # Epsilon is raised, because Adam would magnify the noise in gradients that should be zero.
     optimizer = torch.optim.AdamW(module.parameters(), 1e-3, eps=1e-6)
     trainer = training.Trainer(
         ours, training.AdamW(1e-3, eps=1e-6), providers=providers, debug=True
