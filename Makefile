@@ -24,7 +24,7 @@ build: $(VENV)/.built
 test: build $(VENV)/.tools
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-full: test test-migraphx
+test-full: test test-migraphx $(VENV)/.bench-tools
 	$(BIN)/pytest -m full --timeout 3600 --numprocesses 2 --dist worksteal
 
 # ALLOCATOR_TEST_SEED picks another run.
@@ -70,15 +70,16 @@ format: $(VENV)/.tools
 	$(BIN)/clang-format -i $(NATIVE)
 
 # PEERS is a folder with the other allocators' libraries, and DATA one with planning problems;
-# see docs/benchmarks.md.
+# BASELINE is another built checkout to compare with. See docs/benchmarks.md.
 bench: FIND_PEERS = $(if $(PEERS),--peers=$(PEERS))
-bench: build $(VENV)/.tools
+bench: FIND_BASELINE = $(if $(BASELINE),--baseline=$(BASELINE))
+bench: build $(VENV)/.bench-tools
 	$(BIN)/python -m compileall -q allocator  # as pip would; compiling at each start costs memory
-	$(BIN)/pytest bench --timeout 0 $(FIND_PEERS)
+	$(BIN)/pytest bench --timeout 0 $(FIND_PEERS) $(FIND_BASELINE)
 	$(BIN)/python bench/footprint.py $(FIND_PEERS)
 	$(BIN)/python bench/replay.py bench/traces
 	$(BIN)/python bench/gpu.py bench/traces
-	$(BIN)/python bench/programs.py $(FIND_PEERS)
+	$(BIN)/python bench/programs.py $(FIND_PEERS) $(FIND_BASELINE)
 	$(BIN)/python bench/plans.py $(if $(DATA),--data=$(DATA))
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/train.py
@@ -98,6 +99,10 @@ $(VENV)/.base: requirements.txt
 
 $(VENV)/.tools: $(VENV)/.base
 	$(PIP) --requirement requirements.txt
+	touch $@
+
+$(VENV)/.bench-tools: $(VENV)/.tools requirements-bench.txt
+	$(PIP) --constraint requirements.txt --requirement requirements-bench.txt
 	touch $@
 
 $(VENV)/.built: $(VENV)/.base $(SOURCES)

@@ -98,8 +98,8 @@ void serve(size_t size, size_t live, unsigned thread_count, bool at_random) {
       for (void*& block : blocks) block = allocator.allocate(size * 3 / 4);
       for (size_t todo = 4 * live; todo != 0; todo = count) {
         position = replace_blocks(allocator, blocks, size, at_random, position, todo);
-        pthread_barrier_wait(&barrier);  // done
-        pthread_barrier_wait(&barrier);  // the next count is there
+        pthread_barrier_wait(&barrier);  // The round is done.
+        pthread_barrier_wait(&barrier);  // The next count has been read.
       }
     });
   }

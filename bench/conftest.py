@@ -3,10 +3,11 @@ import peers
 
 def pytest_addoption(parser):
     peers.add_option(parser.addoption)
+    peers.add_baseline_option(parser.addoption)
 
 
 def pytest_terminal_summary(terminalreporter):
-    """One row for each case, as docs/benchmarks.md has them."""
+    """Prints one row for each case, as docs/benchmarks.md has them."""
     reports = terminalreporter.getreports("passed")
     rows = dict(row for report in reports for row in report.user_properties)
     if not rows:

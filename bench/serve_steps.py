@@ -15,7 +15,7 @@ import peers
 
 
 def main(workload: str, threads: int) -> None:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # cores differ in speed
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])  # Cores differ in speed.
     step = runpy.run_path(workload)["build"](threads)
     for line in sys.stdin:
         start = time.perf_counter()
@@ -23,7 +23,8 @@ def main(workload: str, threads: int) -> None:
         seconds = time.perf_counter() - start
         peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
         print(json.dumps([seconds, peak / 1024, result.hex()]), flush=True)
-    print(peers.active_allocator())  # only now, since asking loads modules that would count
+    # The question comes last, because it loads modules that would count in the peak.
+    print(peers.active_allocator())
 
 
 if __name__ == "__main__":

@@ -13,18 +13,27 @@ import subprocess
 import peers
 import pytest
 
-import allocator
-
 KiB, MiB = 1 << 10, 1 << 20
-CONTENDERS = "allocator", "glibc", *peers.LIBRARIES
+RIVALS = "glibc", *peers.LIBRARIES
 ROUNDS, WARM_UP_ROUNDS, ROUND_NS = 40, 20, 10e6
 
 
 @pytest.fixture(scope="session")
-def program():
-    home = allocator.get_library_dir()
-    linking = f"-L{home}", f"-Wl,-rpath,{home}", "-lallocator", "-pthread", "-ldl"
-    return peers.build("churn.cpp", f"-I{allocator.get_include()}", *linking)
+def checkouts(pytestconfig):
+    baseline = pytestconfig.getoption("baseline")
+    return {"allocator": peers.CHECKOUT} | ({"baseline": baseline} if baseline else {})
+
+
+@pytest.fixture(scope="session")
+def programs(checkouts):
+    """Builds churn.cpp against the headers and the library of each checkout."""
+
+    def build(name, checkout):
+        home = (checkout / peers.CORE).parent
+        linking = f"-L{home}", f"-Wl,-rpath,{home}", "-lallocator", "-pthread", "-ldl"
+        return peers.build("churn.cpp", f"-I{checkout / 'include'}", *linking, suffix=f"-{name}")
+
+    return {name: build(name, checkout) for name, checkout in checkouts.items()}
 
 
 class Contender:
@@ -38,19 +47,22 @@ class Contender:
 
 
 @pytest.fixture
-def compare(benchmark, program, pytestconfig, record_property):
+def compare(benchmark, checkouts, programs, pytestconfig, record_property):
     def start(name, setting):
         environment = os.environ | peers.environment(name, pytestconfig.getoption("peers"))
-        environment.pop("MALLOC_CONF", None)  # with it, untouched blocks become resident
-        command = [program, name, *map(str, setting)]
+        environment.pop("MALLOC_CONF", None)  # It would make untouched blocks resident.
+        program = programs.get(name, programs["allocator"])
+        command = [program, "allocator" if name in checkouts else name, *map(str, setting)]
         pipe = subprocess.PIPE
         process = subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True)
         stack.enter_context(process)
-        peers.require_active(name, process.stdout.readline().replace("libc.so", "glibc"))
+        library = process.stdout.readline().strip()
+        peers.require_active(name, library, checkouts.get(name, peers.CHECKOUT))
         return Contender(process)
 
     def run(label, *settings):
-        field = {name: [start(name, setting) for setting in settings] for name in CONTENDERS}
+        names = *checkouts, *RIVALS
+        field = {name: [start(name, setting) for setting in settings] for name in names}
         first, *others = (contender for pair in field.values() for contender in pair)
 
         def run_others():
