@@ -6,6 +6,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(allocator VERSION ${version} LANGUAGES CXX)
 
 option(ALLOCATOR_BUILD_TESTS "Build the native tests, with warnings as errors" OFF)
+set(ALLOCATOR_ASSERT_LEVEL 0 CACHE STRING "1 checks cheap invariants, and 2 also walks whole structures")
 set(ALLOCATOR_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 include(CMakePackageConfigHelpers)
@@ -18,6 +19,7 @@ list(FILTER sources EXCLUDE REGEX "/src/(hooks|kernels|simulator)/[^/]*$")
 add_library(allocator_objects OBJECT ${sources})
 target_include_directories(allocator_objects PUBLIC include src)
 target_compile_features(allocator_objects PUBLIC cxx_std_17)
+target_compile_definitions(allocator_objects PUBLIC ALLOCATOR_ASSERT_LEVEL=${ALLOCATOR_ASSERT_LEVEL})
 target_link_libraries(allocator_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB hook_sources CONFIGURE_DEPENDS src/hooks/*.cpp)

@@ -58,10 +58,10 @@ cdef class Arena:
         cdef Owner* owner = new Owner(region.memory.owner)
         try:
             check(capi.allocator_arena_create_over(
-                region.memory.device, region.memory.data, region.nbytes, let_go, owner,
+                region.memory.device, region.memory.data, region.nbytes, delete_owner, owner,
                 &arena.arena))
         except BaseException:
-            let_go(owner)
+            delete_owner(owner)
             raise
         return arena
 
@@ -81,7 +81,8 @@ cdef class Arena:
             check(capi.allocator_arena_stats(self.arena, &stats))
         cdef dict counters = stats
         del counters["struct_size"]
-        frameworks = {name: Usage(**self.usage(i)) for name, i in client_numbers().items()}
+        clients = sorted(client_numbers().items())
+        frameworks = {name: Usage(**self.usage(i)) for name, i in clients}
         return Stats(**counters, limit_bytes=self.limit, frameworks=frameworks)
 
     def reset_peaks(self):
@@ -124,7 +125,9 @@ cdef class Arena:
 
     @idle_delay.setter
     def idle_delay(self, seconds):
-        check(capi.allocator_arena_set_idle_delay(self.arena, to_delay(seconds)))
+        cdef double delay = to_delay(seconds)
+        with nogil:
+            check(capi.allocator_arena_set_idle_delay(self.arena, delay))
 
     @property
     def huge_pages(self):
@@ -132,7 +135,9 @@ cdef class Arena:
 
     @huge_pages.setter
     def huge_pages(self, enabled):
-        check(capi.allocator_arena_set_huge_pages(self.arena, bool(enabled)))
+        cdef bint is_on = bool(enabled)
+        with nogil:
+            check(capi.allocator_arena_set_huge_pages(self.arena, is_on))
 
     @property
     def debug(self):
@@ -195,7 +200,7 @@ cdef Py_ssize_t to_bytes(size, Device device) except -1:
     return parse_text_or_number(size, device)
 
 
-# Apart, because Cython would build the closure on every call of the function above.
+# This stands apart, because Cython would otherwise build the closure on every call of to_bytes.
 cdef object parse_text_or_number(size, Device device):
     return parse_size(size, lambda: describe(device)["memory_bytes"])
 
@@ -228,6 +233,6 @@ cdef object as_array(memory):
     return numpy.frombuffer(memory, numpy.uint8)
 
 
-cdef void let_go(void* context) noexcept nogil:
+cdef void delete_owner(void* context) noexcept nogil:
     cdef Owner* owner = <Owner*>context
     del owner

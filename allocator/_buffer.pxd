@@ -11,9 +11,9 @@ cdef class Buffer:
     cdef Owner held_until_dropped
     cdef bint is_open
     cdef readonly Py_ssize_t nbytes
-    # None for plain bytes, which keeps allocation cheap.
+    # This is None for plain bytes, which keeps allocation cheap.
     cdef object typed_layout
-    # What keeps its stream in existence, if anything does.
+    # This object, if there is one, keeps the buffer's stream in existence.
     cdef object stream_keeper
     cdef object __weakref__
 

@@ -20,10 +20,10 @@ from allocator.capi cimport (ALLOCATOR_STREAM_DEFAULT, ALLOCATOR_STREAM_OWN,
 from allocator._layout import element_named, fit, of_bytes
 from allocator._streams import read_stream
 
-# By DLPack's codes for CUDA and ROCm.
+# The keys are DLPack's device types for CUDA and ROCm.
 cdef dict DEFAULT_STREAM_IN_DLPACK = {2: 1, 10: 0}
 cdef tuple FORBIDDEN_IN_DLPACK = (("cuda", 0), ("rocm", 1), ("rocm", 2))
-# DLPack has no number for it, so the host waits for the device in its place.
+# DLPack has no number for this stream, so the host waits for the device in its place.
 cdef tuple ROCM_PER_THREAD_STREAM = (10, 2)
 cdef int UNORDERED_IN_DLPACK = -1
 
@@ -108,7 +108,7 @@ cdef class Buffer:
 
     def synchronize(self):
         """Waits for its copies, and for the work that is queued on its own stream."""
-        self.order_before(ALLOCATOR_STREAM_UNKNOWN)
+        self.order_before(capi.ALLOCATOR_STREAM_HOST)
 
     def __enter__(self):
         self.open_memory()
@@ -134,7 +134,7 @@ cdef class Buffer:
             raise BufferError("the buffer is not contiguous in the order that was asked for")
 
         self.await_copies()
-        # This is how np.ndarray(buffer=...) asks. It ends the loan at once, and holds only us.
+        # This is how np.ndarray(buffer=...) asks. It releases the view at once, and keeps us.
         if flags & ~protocol.PyBUF_WRITABLE == protocol.PyBUF_ANY_CONTIGUOUS:
             self.held_until_dropped = memory.owner
         cdef Loan loan = Loan.__new__(Loan)
@@ -150,7 +150,7 @@ cdef class Buffer:
         view.shape = view.strides = view.suboffsets = NULL
         view.ndim = 1
         if flags & protocol.PyBUF_FORMAT:
-            format = layout.element.format  # lives as long as the module
+            format = layout.element.format  # This string lives as long as the module.
             view.format = format
         if asks_for(flags, protocol.PyBUF_ND):
             view.ndim = len(layout.shape)
@@ -159,7 +159,7 @@ cdef class Buffer:
             view.strides = loan.dimensions.data() + view.ndim
 
     def __releasebuffer__(self, Py_buffer* view):
-        pass  # being here makes np.frombuffer hold the loan
+        pass  # np.frombuffer keeps its view only if this method exists.
 
     def __array__(self, dtype=None, copy=None):
         # NumPy hides the buffer protocol's errors, and would wrap us in an array of objects.
@@ -196,7 +196,7 @@ cdef class Buffer:
         cdef allocator_stream stream = self.usable_stream()
         # ROCm has no number for its default stream here, so the host waits in the consumer's place.
         cdef bint waits = stream == NULL and self.device.kind == "rocm"
-        self.order_before(ALLOCATOR_STREAM_UNKNOWN if waits else stream)
+        self.order_before(capi.ALLOCATOR_STREAM_HOST if waits else stream)
         return {
             "version": 3,
             "shape": layout.shape,
@@ -240,20 +240,20 @@ cdef class Buffer:
         return self.memory.stream if self.stream_keeper is not None else ALLOCATOR_STREAM_DEFAULT
 
     cdef int order_before(self, allocator_stream stream) except -1:
-        """Holds back `stream`, or with UNKNOWN the host, until its own stream and copies pass."""
+        """Holds back `stream`, or the host, until its own stream and its copies have passed."""
         cdef Memory memory = self.open_memory()[0]
         cdef allocator_stream own = ALLOCATOR_STREAM_OWN
         if self.stream_keeper is not None:
             own = memory.stream
         # Pinned memory that was given no stream is the host's: the default stream has no say in it.
         if is_on_host(memory.device) and memory.stream == NULL:
-            own = ALLOCATOR_STREAM_UNKNOWN
+            own = capi.ALLOCATOR_STREAM_NONE
         with nogil:
             if memory.arena != NULL:
                 check(capi.allocator_order_after(memory.arena, memory.block, own, stream))
             elif memory.device != capi.ALLOCATOR_CPU and stream != memory.stream:
                 check(capi.allocator_synchronize(
-                    memory.device, ALLOCATOR_STREAM_UNKNOWN
+                    memory.device, capi.ALLOCATOR_STREAM_ALL
                     if own == ALLOCATOR_STREAM_OWN and memory.stream != NULL else memory.stream))
         return 0
 
@@ -262,7 +262,8 @@ cdef class Buffer:
         if memory.arena != NULL and memory.device != capi.ALLOCATOR_CPU:
             with nogil:
                 check(capi.allocator_order_after(
-                    memory.arena, memory.block, ALLOCATOR_STREAM_UNKNOWN, ALLOCATOR_STREAM_UNKNOWN))
+                    memory.arena, memory.block, capi.ALLOCATOR_STREAM_NONE,
+                    capi.ALLOCATOR_STREAM_HOST))
         return 0
 
     cdef int note_work(self, allocator_stream stream) except -1:
@@ -308,7 +309,7 @@ def from_dlpack(tensor, stream=None):
             request["stream"] = handle if handle > 1 else DEFAULT_STREAM_IN_DLPACK[kind]
         torch = sys.modules.get("torch")
         if request and torch is not None and isinstance(tensor, torch.Tensor):
-            with torch.cuda.device_of(tensor):  # it exports only from the current device
+            with torch.cuda.device_of(tensor):  # PyTorch exports only from the current device.
                 capsule = ask_for_capsule(tensor, request)
         else:
             capsule = ask_for_capsule(tensor, request)
@@ -318,14 +319,14 @@ def from_dlpack(tensor, stream=None):
     buffer.stream_keeper = keeper
     if request.get("stream") == UNORDERED_IN_DLPACK:
         with nogil:
-            check(capi.allocator_synchronize(memory.device, ALLOCATOR_STREAM_UNKNOWN))
+            check(capi.allocator_synchronize(memory.device, capi.ALLOCATOR_STREAM_ALL))
     return buffer
 
 
 cdef object ask_for_capsule(producer, dict request):
     try:
         return producer.__dlpack__(**request, max_version=(1, 1))
-    except TypeError:  # a producer from before DLPack 1.0
+    except TypeError:  # The producer is older than DLPack 1.0.
         return producer.__dlpack__(**request)
 
 
@@ -339,7 +340,8 @@ cdef Buffer allocate_buffer(
     if stream is not None:
         number, buffer.stream_keeper = read_stream(stream)
         handle = <allocator_stream><uintptr_t>number
-    if device == capi.ALLOCATOR_CPU and not zeroed:  # too quick to be worth giving up the GIL for
+    # A host allocation is too quick to be worth releasing the GIL for.
+    if device == capi.ALLOCATOR_CPU and not zeroed:
         check(capi.allocator_allocate(arena, size, alignment, handle, &block))
     else:
         with nogil:

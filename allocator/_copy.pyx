@@ -7,7 +7,7 @@ from allocator cimport capi
 from allocator._buffer cimport Buffer, to_stream
 from allocator._device cimport gpu_of, is_on_host
 from allocator._memory cimport Memory
-from allocator.capi cimport ALLOCATOR_STREAM_UNKNOWN, allocator_device, allocator_stream, check
+from allocator.capi cimport ALLOCATOR_STREAM_HOST, allocator_device, allocator_stream, check
 
 from allocator._buffer import from_dlpack
 
@@ -64,7 +64,8 @@ def copy(destination, source, stream=None):
     cdef allocator_stream queue = to_stream(stream)
     if stream is None and not by_host:
         queue = leader.buffer.usable_stream()
-        must_finish = queue != leader.memory.stream  # which cannot be made to wait
+        # The buffer's own stream may be gone, so it cannot be made to wait for the copy.
+        must_finish = queue != leader.memory.stream
 
     for side in (to, origin):
         if side.buffer is None or side.memory.device == capi.ALLOCATOR_CPU:
@@ -73,7 +74,7 @@ def copy(destination, source, stream=None):
             with nogil:
                 check(capi.allocator_synchronize(side.memory.device, queue))
         is_queued = not by_host and side.follows(device)
-        side.buffer.order_before(queue if is_queued else ALLOCATOR_STREAM_UNKNOWN)
+        side.buffer.order_before(queue if is_queued else ALLOCATOR_STREAM_HOST)
         must_finish |= not by_host and not is_queued
 
     with nogil:

@@ -115,7 +115,7 @@ cdef Device as_device(device):
 cdef bytes c_string(name, str what):
     if not isinstance(name, str):
         raise TypeError(f"a {what} is named by a string such as 'cpu', not {type(name).__name__}")
-    # Escaped, so that a null cannot cut the name short.
+    # The name is escaped, so that a null cannot cut the name short.
     return name.encode("unicode_escape")
 
 

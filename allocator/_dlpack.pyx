@@ -47,7 +47,7 @@ cdef struct Versioned:
     Tensor tensor
 
 
-# Holds no Python object, so its deleters need no interpreter.
+# An export holds no Python object, so its deleters need no interpreter.
 cdef cppclass Export:
     Owner owner
     vector[int64_t] dimensions

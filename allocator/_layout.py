@@ -15,7 +15,7 @@ class Element(NamedTuple):
     #: DLPack's DLDataTypeCode.
     code: int
     size: int
-    #: For the buffer protocol, where that has one.
+    #: The buffer protocol's code for the type, if it has one.
     format: bytes | None
 
 
@@ -48,7 +48,7 @@ def element_named(dtype: Any) -> Element:
     if element is None and dtype is not None:
         import numpy as np
 
-        element = _BY_NAME.get(str(np.dtype(dtype)))  # a swapped byte order has no plain name
+        element = _BY_NAME.get(str(np.dtype(dtype)))  # A swapped byte order has no plain name.
     if element is None:
         raise TypeError(f"a buffer cannot hold dtype {dtype!r}; use one of {', '.join(_BY_NAME)}")
     return element
@@ -63,7 +63,7 @@ def element_of_dlpack(code: int, bits: int, lanes: int) -> Element:
 class Layout(NamedTuple):
     element: Element
     shape: tuple[int, ...]
-    #: In elements.
+    #: Strides count elements, not bytes.
     strides: tuple[int, ...]
 
     @property

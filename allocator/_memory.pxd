@@ -16,7 +16,7 @@ cdef cppclass Memory:
     char* data
     allocator_device device
     bint readonly
-    # The block that it lies in. The arena is null for other people's memory.
+    # These name the block that the memory lies in. The arena is null for other people's memory.
     allocator_arena* arena
     void* block
     allocator_stream stream

@@ -6,7 +6,7 @@ class MemoryType(enum.IntEnum):
 
     #: The host reads or writes it at once.
     CPU_INPUT = -2
-    #: For the host, but the device may still be writing it.
+    #: It is for the host, but the device may still be writing it.
     CPU_OUTPUT = -1
     #: The provider's own memory.
     DEFAULT = 0

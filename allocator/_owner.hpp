@@ -1,5 +1,5 @@
-// What keeps a buffer's memory alive. It is counted in C++, so that a consumer may let go on any
-// thread, without the GIL, and after the interpreter has gone.
+// An owner keeps a buffer's memory alive. It is counted in C++, so that a consumer may drop it on
+// any thread, without the GIL, and after the interpreter has gone.
 #pragma once
 
 #include <Python.h>
@@ -10,7 +10,7 @@
 
 using Owner = std::shared_ptr<void>;
 
-// Both free what they were given if they throw.
+// Both functions free what they were given if they throw.
 
 inline Owner own_block(allocator_arena* arena, void* block) {
   allocator_arena_retain(arena);

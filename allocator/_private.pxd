@@ -1,7 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 from allocator.capi cimport (allocator_arena, allocator_device, allocator_device_kind,
-                             allocator_status, allocator_stream)
+                             allocator_status, allocator_stream, check)
 
 
 cdef extern from "hooks/hooks.h" nogil:
@@ -10,6 +10,7 @@ cdef extern from "hooks/hooks.h" nogil:
         uint64_t allocated_bytes
         uint64_t allocations
 
+    allocator_status allocator_private_client_named(const char* name, uint32_t* client)
     const char* allocator_private_client_name(uint32_t client)
     allocator_private_usage allocator_private_client_usage(allocator_arena* arena, uint32_t client)
     allocator_status allocator_private_route(uint32_t clients)
@@ -41,8 +42,15 @@ cdef extern from "hooks/hooks.h" nogil:
     int allocator_private_stop_recording(allocator_arena* arena, void* recording)
 
 
+cdef inline uint32_t client_number(str name) except? 0:
+    """The number by which the core knows a framework. A new name becomes a client."""
+    cdef uint32_t client = 0
+    check(allocator_private_client_named(name.encode(), &client))
+    return client
+
+
 cdef inline dict client_numbers():
-    """The number by which the core knows each framework."""
+    """The number of every client so far, by name."""
     cdef uint32_t client = 1
     numbers = {}
     while allocator_private_client_name(client) != NULL:

@@ -44,7 +44,7 @@ def _parse_text(text: str, total: Callable[[], int]) -> int:
     if match["sign"] == "-":
         raise ValueError(f"a size cannot be negative: {text!r}")
 
-    # In integers, so that "1.1GB" is exact.
+    # The arithmetic is in integers, so that "1.1GB" is exact.
     fraction = match["fraction"] or ""
     exponent = int(match["exponent"] or 0) - len(fraction)
     numerator: int = int((match["whole"] or "0") + fraction) * 10 ** max(exponent, 0)

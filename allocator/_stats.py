@@ -10,7 +10,7 @@ class Usage:
     """What one framework has drawn from an arena."""
 
     live_bytes: int
-    #: Over the arena's life, freed or not.
+    #: This counts over the arena's life, and includes freed blocks.
     allocated_bytes: int
     allocations: int
 
@@ -21,7 +21,7 @@ class Stats:
 
     #: What callers asked for and have not freed.
     live_bytes: int
-    #: Exact for one thread; with more, within 3 MiB a thread.
+    #: This is exact for one thread. With more it is within 3 MiB a thread.
     peak_live_bytes: int
     #: Pages handed out or cached, touched or not. The limit bounds this.
     reserved_bytes: int

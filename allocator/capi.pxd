@@ -62,6 +62,9 @@ cdef extern from "allocator/allocator.h" nogil:
     const allocator_stream ALLOCATOR_STREAM_DEFAULT
     const allocator_stream ALLOCATOR_STREAM_UNKNOWN
     const allocator_stream ALLOCATOR_STREAM_OWN
+    const allocator_stream ALLOCATOR_STREAM_HOST
+    const allocator_stream ALLOCATOR_STREAM_ALL
+    const allocator_stream ALLOCATOR_STREAM_NONE
 
     ctypedef enum allocator_switch:
         ALLOCATOR_SWITCH_DEFAULT

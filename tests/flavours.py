@@ -28,7 +28,7 @@ def build(flavour, target):
     folder.mkdir(parents=True, exist_ok=True)
     sanitizers, flags = FLAVOURS[flavour]
     options = "ALLOCATOR_BUILD_TESTS=ON", f"ALLOCATOR_SANITIZE={sanitizers}"
-    options += "CMAKE_BUILD_TYPE=None", f"CMAKE_CXX_FLAGS={flags}"
+    options += "ALLOCATOR_ASSERT_LEVEL=2", "CMAKE_BUILD_TYPE=None", f"CMAKE_CXX_FLAGS={flags}"
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         run("cmake", "-S", ROOT, "-B", folder, *(f"-D{option}" for option in options))

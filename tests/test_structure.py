@@ -1,5 +1,6 @@
 """The order of the layers, and what the library shows to the outside."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -8,29 +9,41 @@ from support import ROOT, run
 
 import allocator
 
-OWN_LIBRARIES = ["simulator", "kernels"]
-CORE_LAYERS = ["base", "device", "arena", "planning", "trace", "abi", "hooks", *OWN_LIBRARIES]
+#: Each folder of src, with the folders that it may include besides itself.
+CORE_LAYERS = {
+    "base": [],
+    "planning": ["base"],
+    "device": ["base"],
+    "arena/heap": ["base", "device"],
+    "arena/common": ["base", "device", "arena/heap"],
+    "arena/host": ["base", "device", "arena/heap", "arena/common"],
+    "arena/stream": ["base", "device", "arena/heap", "arena/common"],
+    "arena": ["base", "device", "arena/heap", "arena/common", "arena/host", "arena/stream"],
+    "trace": ["base", "arena/common"],
+    "abi": ["base", "planning", "device", "arena"],
+    "hooks": ["base", "device", "arena/common", "arena/host", "arena", "trace", "abi"],
+    "simulator": ["base"],
+    "kernels": ["base"],
+}
 #: Above the package's own modules, which use none of them.
 PYTHON_LAYERS = ["planning", "tracing", "hooks", "testing", "training", "_startup", "cli"]
 
 
 def test_every_layer_has_its_place():
-    assert {folder.name for folder in (ROOT / "src").iterdir()} == set(CORE_LAYERS)
+    folders = {path.parent.relative_to(ROOT / "src") for path in ROOT.glob("src/**/*.*")}
+    assert set(map(str, folders)) == CORE_LAYERS.keys()
     packages = {path.parent.name for path in ROOT.glob("allocator/*/__init__.py")}
     assert packages <= set(PYTHON_LAYERS)
 
 
 @pytest.mark.parametrize("layer", CORE_LAYERS)
-def test_a_core_layer_includes_only_those_before_it(layer):
-    allowed = {"allocator", *CORE_LAYERS[: CORE_LAYERS.index(layer) + 1]}
-    for path in (ROOT / "src" / layer).iterdir():
-        assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= allowed, path
-
-
-@pytest.mark.parametrize("layer", OWN_LIBRARIES)
-def test_a_library_of_its_own_shares_no_code_with_the_core(layer):
-    for path in (ROOT / "src" / layer).iterdir():
-        assert set(re.findall(r'#include "(\w+)/', path.read_text())) <= {"base", layer}, path
+def test_a_core_layer_includes_only_what_it_may(layer):
+    assert set(CORE_LAYERS[layer]) <= set(itertools.takewhile(layer.__ne__, CORE_LAYERS))
+    # The libraries that stand apart from the core do not use its public header either.
+    public = [] if layer in ("simulator", "kernels") else ["allocator"]
+    for path in (ROOT / "src" / layer).glob("*.*"):
+        included = re.findall(r'#include "([\w/]+)/', path.read_text())
+        assert set(included) <= {layer, *CORE_LAYERS[layer], *public}, path
 
 
 def test_a_python_layer_imports_only_those_before_it():

@@ -33,7 +33,8 @@ def execute(arguments: argparse.Namespace) -> int:
             "reason": outcome.reason,
         }
     if arguments.json:
-        counters = dataclasses.replace(stats, frameworks={}).as_dict()  # none of them took part
+        # No framework takes part in a replay.
+        counters = dataclasses.replace(stats, frameworks={}).as_dict()
         print(json.dumps({"fits": outcome.fits, "refused": refused, **counters}, indent=2))
     elif refused:
         where = f", from {refused['site']}" if refused["site"] else ""

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Protocol
 
-from allocator.hooks import _cupy, _numpy, _onnxruntime, _torch, _torch_cuda
+from allocator.hooks import _cupy, _native, _numpy, _onnxruntime, _torch, _torch_cuda
 from allocator.hooks._imports import ImportWatcher
 
 
@@ -24,11 +24,14 @@ class Adapter(Protocol):
 
 
 ON_HOST: dict[str, Adapter] = {"numpy": _numpy, "torch": _torch, "onnxruntime": _onnxruntime}
-#: Installed only by name. What comes before a dot is the module.
+#: These are installed only by name. What comes before a dot is the module, and the client.
 ON_GPU: dict[str, Adapter] = {"cupy": _cupy, "torch.cuda": _torch_cuda}
 ADAPTERS = ON_HOST | ON_GPU
 
-#: Guards this module's state, and what is installed.
+for _name in ADAPTERS:
+    _native.add_client(_name.partition(".")[0])
+
+#: This lock guards this module's state, and what is installed.
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
@@ -53,7 +56,7 @@ def attach_when_imported(names: Iterable[str]) -> None:
         _watcher.start()
     for module in dict.fromkeys(map(_module_of, fresh)):
         if sys.modules.get(module) is not None:
-            importlib.import_module(module)  # waits for another thread that is importing it
+            importlib.import_module(module)  # This waits for a thread that is importing it.
             _attach_all(module)
 
 
@@ -100,7 +103,7 @@ def _try_to_attach(name: str) -> str | None:
         return f"version {version} is not one that we know ({known})"
     try:
         adapter.attach(sys.modules[_module_of(name)])
-    except Exception as error:  # whatever has changed in the framework, its import must succeed
+    except Exception as error:  # The framework's import must succeed, whatever has changed.
         return f"version {version} failed our probe: {error}"
     return None
 

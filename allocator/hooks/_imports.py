@@ -15,7 +15,7 @@ class ImportWatcher:
         self._imported = imported
 
     def start(self) -> None:
-        # It never leaves again: another thread's import might then skip a finder.
+        # The watcher is never removed, because another thread's import might then skip a finder.
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
@@ -43,6 +43,6 @@ class _TellingLoader:
         return getattr(object.__getattribute__(self, "_loader"), name)
 
     def exec_module(self, module: ModuleType) -> None:
-        self._spec.loader = module.__loader__ = self._loader  # the module never sees us
+        self._spec.loader = module.__loader__ = self._loader  # The module must see its real loader.
         self._loader.exec_module(module)
         self._imported(self._spec.name)

@@ -14,11 +14,10 @@ cdef enum:
     # The place of PyDataMem_DefaultHandler in NumPy's C API, since 1.22.
     DEFAULT_HANDLER = 306
 
-cdef dict clients = core.client_numbers()
 
-
-cdef uint32_t to_bits(frameworks) except? 0:
-    return sum([1 << clients[name] for name in set(frameworks) & clients.keys()])
+def add_client(name):
+    """Has every arena keep statistics under `name`."""
+    core.client_number(name)
 
 
 def library_version():
@@ -26,7 +25,10 @@ def library_version():
 
 
 def route(frameworks):
-    check(core.allocator_private_route(to_bits(frameworks)))
+    cdef uint32_t bits = 0
+    for name in core.client_numbers().keys() & frameworks:
+        bits |= 1u << core.client_number(name)
+    check(core.allocator_private_route(bits))
     core.allocator_private_name_numpy_handler("numpy" in frameworks)
 
 
@@ -45,11 +47,11 @@ cdef class Thread:
     def route(self, arena, framework):
         cdef uintptr_t handle = 0 if arena is None else arena.handle
         check(core.allocator_private_route_thread(
-            self.thread, <capi.allocator_arena*>handle, clients[framework]))
+            self.thread, <capi.allocator_arena*>handle, core.client_number(framework)))
 
 
 def is_routed(framework):
-    return core.allocator_private_is_routed(clients[framework])
+    return core.allocator_private_is_routed(core.client_number(framework))
 
 
 def attach_numpy(api):

@@ -8,11 +8,9 @@ from allocator._buffer cimport allocate_buffer
 from allocator._device cimport as_device
 from allocator.capi cimport check
 
-cdef dict clients = core.client_numbers()
-
 
 def allocate_for(framework, Arena arena not None, size, stream):
-    return allocate_buffer(arena.arena, size, 0, stream, False, clients[framework])
+    return allocate_buffer(arena.arena, size, 0, stream, False, core.client_number(framework))
 
 
 def onnxruntime_entry_points(device):

@@ -81,7 +81,7 @@ def _mending_older_options(run: Callable[..., Any], run_options: Any) -> Callabl
                     options.add_run_config_entry(_SHRINK_AFTER_RUN, _without_cpu(places))
 
     def mend_if_refused(*args: Any, **kwargs: Any) -> Any:
-        # The refusal comes before any work, so other runs need not pay for a look.
+        # The refusal comes before any work, so we check for it only after a run has failed.
         try:
             return run(*args, **kwargs)
         except Exception as error:

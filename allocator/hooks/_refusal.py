@@ -3,7 +3,7 @@
 from allocator._errors import OutOfMemoryError
 from allocator.hooks import _native
 
-#: As in src/hooks/route.hpp.
+#: This must equal kRefusalPrefix in src/hooks/route.hpp.
 PREFIX = "allocator: out of memory: "
 
 # In a few places, such as `resize` and the work space of a sort, NumPy has its own fixed words.

@@ -11,14 +11,14 @@ from allocator._errors import OutOfMemoryError
 from allocator._sizes import Size
 from allocator.hooks import _frameworks, _native
 
-#: Values, by the arena and the name of its attribute.
+#: This maps an arena and the name of one of its settings to a value.
 _Settings: TypeAlias = dict[tuple["allocator.Arena", str], object]
 
 
 class Hook(NamedTuple):
     """How one framework stands."""
 
-    #: `waiting` is for its import; `unsupported` comes with a reason.
+    #: A `waiting` framework is not imported yet. An `unsupported` one has a reason.
     state: Literal["hooked", "waiting", "unsupported", "off"]
     version: str | None = None
     reason: str | None = None
@@ -104,7 +104,8 @@ def uninstall(frameworks: str | Iterable[str] | None = None) -> None:
         _frameworks.stop_awaiting(names)
         while _original_settings and not _installed:
             (arena, name), original = _original_settings.popitem()
-            with contextlib.suppress(OutOfMemoryError):  # a limit that live blocks have outgrown
+            # Live blocks may have outgrown the old limit.
+            with contextlib.suppress(OutOfMemoryError):
                 setattr(arena, name, original)
 
 

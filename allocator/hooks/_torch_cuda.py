@@ -24,7 +24,7 @@ def attach(torch: ModuleType) -> None:
     pluggable = torch.cuda.memory.CUDAPluggableAllocator(
         CORE_LIBRARY, _PREFIX + "allocate", _PREFIX + "free"
     )
-    # Without the first, record_stream would do nothing, and memory would be reused too soon.
+    # Without our record_stream function, memory would be reused while another stream uses it.
     pluggable.allocator().set_record_stream_fn(address_of("record_stream"))
     pluggable.allocator().set_reset_fn(address_of("empty_cache"))
     _native.set_torch_gpu(is_hip=bool(torch.version.hip))

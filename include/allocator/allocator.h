@@ -106,6 +106,15 @@ typedef void* allocator_stream;
 /** For a free: the stream that the block was allocated on, which may have been destroyed since. */
 #define ALLOCATOR_STREAM_OWN ((allocator_stream)(intptr_t)-2)
 
+/* The next three share one value with ALLOCATOR_STREAM_UNKNOWN. No argument takes two of them. */
+
+/** In place of a stream that is to wait: the calling thread waits. */
+#define ALLOCATOR_STREAM_HOST ((allocator_stream)(intptr_t)-1)
+/** In place of a stream to wait for: every stream of the device. */
+#define ALLOCATOR_STREAM_ALL ((allocator_stream)(intptr_t)-1)
+/** In place of a block's own stream, in allocator_order_after(): do not wait for that stream. */
+#define ALLOCATOR_STREAM_NONE ((allocator_stream)(intptr_t)-1)
+
 /* ---- Arenas ---- */
 
 typedef struct allocator_arena allocator_arena;
@@ -236,9 +245,9 @@ ALLOCATOR_API allocator_status allocator_record_stream(allocator_arena* arena, v
 ALLOCATOR_API allocator_status allocator_record_work(allocator_arena* arena, void* block,
                                                      allocator_stream stream);
 
-/** Holds back `stream`, or with ALLOCATOR_STREAM_UNKNOWN the caller, until the block's recorded
+/** Holds back `stream`, or with ALLOCATOR_STREAM_HOST the caller, until the block's recorded
  *  work has ended, and that of its own stream so far. `own` is that stream if it is known to exist
- *  still, which is cheapest; else ALLOCATOR_STREAM_OWN; or ALLOCATOR_STREAM_UNKNOWN not to wait for
+ *  still, which is cheapest; else ALLOCATOR_STREAM_OWN; or ALLOCATOR_STREAM_NONE not to wait for
  *  it. */
 ALLOCATOR_API allocator_status allocator_order_after(allocator_arena* arena, void* block,
                                                      allocator_stream own, allocator_stream stream);
@@ -251,7 +260,7 @@ ALLOCATOR_API allocator_status allocator_copy(allocator_device to_device, void* 
                                               allocator_device from_device, const void* from,
                                               size_t size, allocator_stream stream);
 
-/** Waits for `stream`, or with ALLOCATOR_STREAM_UNKNOWN for the whole device. */
+/** Waits for `stream`, or with ALLOCATOR_STREAM_ALL for the whole device. */
 ALLOCATOR_API allocator_status allocator_synchronize(allocator_device device,
                                                      allocator_stream stream);
 
@@ -287,7 +296,7 @@ typedef struct allocator_backend {
   /* Waits for all streams. Without it, no work is ever taken to be pending. */
   int (*synchronize)(void* context, int index);
   /* All four or none; without them the arena synchronises more often. An event is not null.
-   * `wait_event` holds back `stream`, or with ALLOCATOR_STREAM_UNKNOWN the caller. */
+   * `wait_event` holds back `stream`, or with ALLOCATOR_STREAM_HOST the caller. */
   int (*record_event)(void* context, int index, allocator_stream stream, void** event);
   int (*query_event)(void* context, int index, void* event, int* passed);
   int (*wait_event)(void* context, int index, void* event, allocator_stream stream);

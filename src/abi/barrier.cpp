@@ -8,7 +8,7 @@
 namespace allocator::core {
 namespace {
 
-/// Each thread's last message. A key rather than a thread_local string, which would be destroyed
+/// Each thread's last message. It uses a key, because a thread_local string would be destroyed
 /// before other libraries' exit handlers have made their last calls.
 class LastError {
  public:

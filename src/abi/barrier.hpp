@@ -15,7 +15,8 @@ class Arena;
 inline Arena* unwrap(allocator_arena* arena) { return reinterpret_cast<Arena*>(arena); }
 inline allocator_arena* wrap(Arena* arena) { return reinterpret_cast<allocator_arena*>(arena); }
 
-/// In a catch block: keeps the message for allocator_last_error(), and returns the status.
+/// A catch block calls this. It keeps the message for allocator_last_error(), and returns the
+/// status.
 allocator_status status_of_current_exception() noexcept;
 
 template <typename Body>

@@ -30,7 +30,7 @@ allocator_status serve_block(allocator_arena* arena, size_t size, size_t alignme
                                                      size_t alignment, allocator_stream stream,
                                                      void** block) {
   return serve_block(arena, size, alignment, block, [=](Arena& self, size_t aligned) {
-    return self.allocate(size, aligned, Client::direct, stream);
+    return self.allocate({size, aligned, Client::direct, stream});
   });
 }
 
@@ -41,9 +41,9 @@ allocator_status allocator_allocate(allocator_arena* arena, size_t size, size_t 
   if (ALLOCATOR_LIKELY(alignment <= ALLOCATOR_MIN_ALIGNMENT) &&
       ALLOCATOR_LIKELY(is_zero_or_power_of_two(alignment) && block != nullptr &&
                        arena != nullptr)) {
-    uintptr_t address;
-    if (ALLOCATOR_LIKELY(
-            unwrap(arena)->try_allocate(size, ALLOCATOR_MIN_ALIGNMENT, Client::direct, address))) {
+    const uintptr_t address =
+        unwrap(arena)->try_allocate(size, ALLOCATOR_MIN_ALIGNMENT, Client::direct);
+    if (ALLOCATOR_LIKELY(address != 0)) {
       *block = as_pointer(address);
       return ALLOCATOR_OK;
     }
@@ -54,14 +54,14 @@ allocator_status allocator_allocate(allocator_arena* arena, size_t size, size_t 
 allocator_status allocator_allocate_zeroed(allocator_arena* arena, size_t size, size_t alignment,
                                            allocator_stream stream, void** block) {
   return serve_block(arena, size, alignment, block, [=](Arena& self, size_t aligned) {
-    return self.allocate_zeroed(size, aligned, Client::direct, stream);
+    return self.allocate({size, aligned, Client::direct, stream, /*zeroed=*/true});
   });
 }
 
 allocator_status allocator_reallocate(allocator_arena* arena, size_t size, size_t alignment,
                                       allocator_stream stream, void** block) {
   return serve_block(arena, size, alignment, block, [=](Arena& self, size_t aligned) {
-    return self.reallocate(as_address(*block), size, aligned, Client::direct, stream);
+    return self.reallocate(as_address(*block), {size, aligned, Client::direct, stream});
   });
 }
 

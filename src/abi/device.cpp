@@ -45,7 +45,7 @@ allocator_status allocator_device_describe(allocator_device device, allocator_de
     allocator_device_info facts{};
     facts.memory_bytes = backend->memory_bytes();
     facts.huge_pages = capabilities.huge_pages;
-    facts.page_moves = capabilities.max_displaced_pages != 0;
+    facts.page_moves = capabilities.max_remapped_pages != 0;
     write_struct(info, facts, "info");
   });
 }

@@ -1,244 +1,182 @@
-// The paths of a block that the thread's cache could not serve.
 #include "arena/arena.hpp"
 
 #include <algorithm>
+#include <mutex>
 #include <new>
 
+#include "arena/host/host_allocator.hpp"
 #include "arena/registry.hpp"
+#include "arena/stream/stream_allocator.hpp"
 #include "base/error.hpp"
-#include "base/sanitizers.hpp"
 
 namespace allocator::core {
 namespace {
 
-/// Less is not worth a thread: a process's second thread makes all its mutexes slower.
-constexpr size_t kLeastTended = 1 * MiB;
+double checked_delay(double seconds) {
+  if (!(seconds >= 0)) reject("the idle delay must be zero or more seconds");
+  return seconds;
+}
 
 }  // namespace
 
-Arena::Call::~Call() {
-  Arena& arena = arena_;
-  const Pages& pages = arena.heap_.pages();
-  const bool finished = arena.closed_ && arena.ledger_.live_blocks() == 0;
-  const bool needs_tending =
-      !arena.tended_ &&
-      (arena.has_cached_ || arena.unsettled_rounds_ != 0 || pages.idle_bytes() != 0) &&
-      pages.reserved_bytes() >= kLeastTended && std::isfinite(arena.idle_delay_);
-  if (needs_tending) {
-    arena.tended_ = true;
-    arena.last_tended_ = read_clock();
+Arena::Arena(Device device, const allocator_arena_options& options,
+             std::unique_ptr<Backend> backend, Interval given)
+    : device_(device),
+      backend_(std::move(backend)),
+      debug_(options.debug != 0),
+      state_(*backend_, given) {
+  const double idle_delay = checked_delay(options.idle_delay);
+  Pages& pages = state_.heap.pages();
+  pages.set_limit(std::min<size_t>(options.limit, pages.limit()));
+  pages.set_huge_pages(options.huge_pages != 0);
+  if (backend_->capabilities().placement == Placement::host_pages) {
+    blocks_ = std::make_unique<HostAllocator>(this, state_, debug_, idle_delay);
+  } else {
+    blocks_ = std::make_unique<StreamAllocator>(state_);
+    empty_block_ = uintptr_t{1} << 62;  // A device's addresses may be small.
   }
-  arena.lock_.unlock();
+}
+
+Arena* Arena::create(Device device, const allocator_arena_options& options,
+                     std::unique_ptr<Backend> backend, Interval given) {
+  return Registry::instance().adopt(
+      std::unique_ptr<Arena>(new Arena(device, options, std::move(backend), given)));
+}
+
+void Arena::release() noexcept {
+  if (references_.fetch_sub(1, std::memory_order_acq_rel) == 1) Registry::instance().close(this);
+}
+
+Arena::CallGuard::~CallGuard() {
+  Arena& arena = arena_;
+  const bool finished = arena.closed_ && arena.state_.statistics.live_blocks() == 0;
+  const bool needs_purge = arena.blocks_->schedule_purge();
+  arena.state_.lock.unlock();
   if (finished) {
     Registry::instance().destroy(&arena);
-  } else if (needs_tending || Tender::wants_retry()) {
+  } else if (needs_purge || PurgeThread::wants_retry()) {
     Registry::instance().wake();
   }
 }
 
-uintptr_t Arena::allocate(size_t size, size_t alignment, Client client, Stream stream) {
-  if (size == 0) return empty_block_;
-  // A thread that goes back and forth between arenas still needs no lock.
-  uintptr_t address;
-  if (size <= kLargestCached && ThreadCache::find(this) != nullptr &&
-      try_allocate(size, alignment, client, address)) {
-    return address;
+// ---- Blocks ----
+
+/// Has `write(stream)` fill a new block, without the lock. If that throws, the block is freed.
+template <typename Write>
+void Arena::fill_or_free(uintptr_t address, Stream stream, Write write) {
+  try {
+    if (stream != ALLOCATOR_STREAM_UNKNOWN) return write(stream);
+    write(ALLOCATOR_STREAM_DEFAULT);
+    backend_->synchronize(ALLOCATOR_STREAM_ALL);
+  } catch (...) {
+    free(address);
+    throw;
   }
-  Request request{size, alignment, stream};
-  const Call call(*this);
-  return allocate(request, client);
 }
 
-uintptr_t Arena::allocate_zeroed(size_t size, size_t alignment, Client client, Stream stream) {
-  if (size == 0) return empty_block_;
-  if (ordered_ != nullptr) {
-    return allocate_filled(size, alignment, client, stream, [&](uintptr_t address, Stream on) {
-      backend_->zero({address, address + size}, on);
-    });
+uintptr_t Arena::allocate(const Request& request) {
+  if (request.size == 0) return empty_block_;
+  Allocation block;
+  // find() makes this arena's cache the recent one, so a thread that alternates needs no lock.
+  if (request.size <= kLargestCached && ThreadCache::find(this) != nullptr)
+    block.address = try_allocate(request.size, request.alignment, request.client);
+  if (block.address == 0) {
+    const CallGuard guard(*this);
+    block = take(request);
   }
-  Request request{size, alignment, stream, true};
-  uintptr_t address;
-  if (!try_allocate(size, alignment, client, address)) {
-    const Call call(*this);
-    address = allocate(request, client);
-  }
-  const Interval block{address, address + size};
-  const Interval zeros = request.zeros.within(block);
-  if (zeros.empty()) {
-    backend_->zero(block, stream);
-  } else {
-    backend_->zero({block.begin, zeros.begin}, stream);
-    backend_->zero({zeros.end, block.end}, stream);
-  }
-  return address;
+  if (!request.zeroed) return block.address;
+
+  const Interval all{block.address, block.address + request.size};
+  const Interval zeros = block.zeros.within(all);
+  fill_or_free(block.address, request.stream, [&](Stream stream) {
+    if (zeros.empty()) return backend_->zero(all, stream);
+    backend_->zero({all.begin, zeros.begin}, stream);
+    backend_->zero({zeros.end, all.end}, stream);
+  });
+  return block.address;
 }
 
-uintptr_t Arena::reallocate(uintptr_t address, size_t size, size_t alignment, Client client,
-                            Stream stream) {
-  if (address == 0 || address == empty_block_) return allocate(size, alignment, client, stream);
-  if (ordered_ != nullptr) return reallocate_ordered(address, size, alignment, client, stream);
+uintptr_t Arena::reallocate(uintptr_t address, const Request& request) {
+  if (address == 0 || address == empty_block_) return allocate(request);
   uintptr_t copy = empty_block_;
-  size_t kept = 0;
+  size_t kept;
   {
-    const Call call(*this);
-    own_cache(false);
-    Span* span;
-    Record* record = find_live(address, span);
-    if (record == nullptr) reject(format_address(address) + " is not a live block of this arena");
-    const size_t old_size = size_of(*span, *record, address);
-    kept = std::min(size, old_size);
-    Request request{size, alignment, stream};
-    if (size != 0) {
-      const size_t offset = address - span->address;
-      if (resize(*span, *record, request, client)) {
-        const uintptr_t resized = span->address + offset;
-        asan::poison({address, address + old_size});
-        asan::unpoison({resized, resized + size});
-        tell_resized(address, resized, request, client);
-        return resized;
-      }
-      request = {size, alignment, stream};
-      copy = allocate(request, client);
+    const CallGuard guard(*this);
+    const std::optional<LiveBlock> old = blocks_->find(address);
+    if (!old) reject_address(address);
+    std::optional<uintptr_t> resized;
+    try {
+      resized = blocks_->resize(address, request);
+    } catch (const std::bad_alloc&) {  // There was no memory for our own tables.
+      refuse(request.size, Refusal::system);
     }
+    if (resized) {
+      count_free(address, *old);
+      count_allocation(*resized, {request.size, request.alignment, old->client, request.stream});
+      return *resized;
+    }
+    kept = std::min(request.size, old->size);
+    if (kept != 0) copy = take(request).address;
   }
-  backend_->copy(copy, address, kept, stream);
-  free(address);
+  if (kept != 0) {
+    fill_or_free(copy, request.stream,
+                 [&](Stream stream) { backend_->copy(copy, address, kept, stream); });
+  }
+  free(address, request.stream);
   return copy;
-}
-
-void Arena::tell_resized(uintptr_t from, uintptr_t to, const Request& request,
-                         Client client) noexcept {
-  for (Observer* observer : observers_) {
-    observer->freed(from);
-    observer->allocated(to, request, client);
-  }
 }
 
 void Arena::free(uintptr_t address, Stream stream) noexcept {
   if (address == 0 || address == empty_block_) return;
-  const Call call(*this);
-  if (ordered_ != nullptr) return free_ordered(address, stream);
-  Span* span;
-  Record* record = find_live(address, span);
-  if (record == nullptr) return report_bad_free(address);
+  const CallGuard guard(*this);
+  if (const auto block = blocks_->free(address, stream)) return count_free(address, *block);
+  state_.faults.report([&] {
+    const std::string freed = blocks_->describe_freed(address);
+    if (!freed.empty()) return "double free of " + freed;
+    return "double free or foreign pointer: " + format_address(address) +
+           " is not a live block of this arena";
+  });
+}
 
-  const bool cacheable = span->size_class != kUncached;
-  ThreadCache* cache = own_cache(cacheable);
-  const size_t size = size_of(*span, *record, address);
-  ledger_.count_free(record->client(), size);
-  asan::poison({address, address + size});
-  *record = Record::free();
-  for (Observer* observer : observers_) observer->freed(address);
-  unsettled_rounds_ = 2;
-  if (debugger_ != nullptr) {
-    debugger_->hold(address);
-  } else if (cacheable && cache != nullptr) {
-    cache->keep(span->size_class, {address, record}, blocks_);
-    has_cached_ = true;
-  } else {
-    blocks_.give_back(address);
-    if (heap_.pages().hoards_addresses()) heap_.release_idle(false);
+bool Arena::has_block(uintptr_t address) noexcept {
+  const std::lock_guard<Lock> guard(state_.lock);
+  return blocks_->find(address).has_value();
+}
+
+Allocation Arena::take(const Request& request) {
+  // Nothing that could be reclaimed would help these two. Otherwise the limit is enforced where
+  // memory is added: in Pages::back() and Heap::add_whole_region().
+  if (request.size > state_.heap.pages().limit()) refuse(request.size, Refusal::limit);
+  if (request.size >= kAddressSpace / 2) refuse(request.size, Refusal::system);
+  try {
+    const Result<Allocation> block = blocks_->allocate(request);
+    if (!block) refuse(request.size, block.refusal());
+    ALLOCATOR_ASSERT(block->address != 0 && block->address % request.alignment == 0);
+    count_allocation(block->address, request);
+    return *block;
+  } catch (const std::bad_alloc&) {  // There was no memory for our own tables.
+    refuse(request.size, Refusal::system);
   }
 }
 
-uintptr_t Arena::allocate(Request& request, Client client) {
-  const size_t size = request.size;
-  // Nothing that could be reclaimed would help these.
-  if (size > heap_.pages().limit()) refuse(size, Refusal::limit);
-  if (size >= kAddressSpace / 2) refuse(size, Refusal::system);
-  if (ordered_ != nullptr) return allocate_ordered(request, client);
-  if (debugger_ != nullptr) request.size += Debugger::kGuard;
-
-  const unsigned size_class = class_for(request.size, request.alignment);
-  ThreadCache* cache = own_cache(size_class != kUncached);
-  Slot slot = cache != nullptr ? cache->take(size_class, request.alignment) : Slot{};
-  if (slot.record == nullptr) {
-    slot = take(request, cache != nullptr ? cache->shard() : 0);
-    if (slot.record == nullptr) refuse(size, request.refusal);
-    if (cache != nullptr) cache->refill(size_class, blocks_);
-  }
-  if (debugger_ != nullptr) {
-    try {
-      debugger_->watch(slot.address, size, client);
-    } catch (const std::bad_alloc&) {
-      blocks_.give_back(slot.address);
-      refuse(size, Refusal::system);
-    }
-  }
-  *slot.record = Record::live(client, size);
-  ledger_.count_allocation(client, size);
-  asan::unpoison({slot.address, slot.address + size});
-  request.size = size;
-  for (Observer* observer : observers_) observer->allocated(slot.address, request, client);
-  return slot.address;
+void Arena::count_allocation(uintptr_t address, const Request& request) noexcept {
+  state_.statistics.count_allocation(request.client, request.size);
+  for (Observer* observer : state_.observers) observer->allocated(address, request);
 }
 
-/// Tries with more and more effort. A failure leaves nothing idle in the arena.
-Slot Arena::take(Request& request, unsigned shard) {
-  Slot slot{};
-  const auto attempt = [&](Effort effort) {
-    request.effort = effort;
-    try {
-      slot = blocks_.take(request, shard);
-    } catch (const std::bad_alloc&) {  // of our own tables
-      // GCC 12 drops the store that came before an assignment, even if the call in it throws.
-      slot = {};
-      request.refusal = Refusal::system;
-    }
-    return slot.record != nullptr;
-  };
-  if (attempt(Effort::reuse)) return slot;
-  if (has_cached_ && draining_.has_credit()) draining_.spend([&] { drain_caches(); });
-  if (unsettled_rounds_ != 0 && is_fragmented() && hollowing_.has_credit()) {
-    hollowing_.spend([&] { heap_.hollow_out(false); });
-  }
-  if (attempt(Effort::grow)) return slot;
-  release_all_idle();
-  if (attempt(Effort::grow)) return slot;
-  if (request.refusal == Refusal::limit && attempt(Effort::squeeze)) return slot;
-  heap_.release_idle(false);  // the addresses that were reserved for nothing
-  return slot;
-}
-
-/// Without copying the block, or not at all.
-bool Arena::resize(Span& span, Record& record, Request& request, Client client) {
-  const size_t old_size = span.size_of(record);
-  const size_t size = request.size;
-  if (debugger_ != nullptr || size >= kAddressSpace / 2) return false;
-  if (span.size_class != kUncached) {
-    // Every slot of a slab has the alignment that the first and its size have in common.
-    const size_t capacity = class_size(span.size_class);
-    const bool aligned = (span.address | span.slot_size) % request.alignment == 0;
-    if (!aligned || size > capacity || size < capacity / 2) return false;
-  } else {
-    if (span.address % request.alignment != 0 || size < AddressMap::kCell) return false;
-    request.effort = Effort::grow;
-    try {
-      if (!blocks_.resize(span, request)) {
-        if (request.refusal != Refusal::limit) return false;
-        release_all_idle();
-        if (!blocks_.resize(span, request)) return false;
-      }
-    } catch (const std::bad_alloc&) {  // of our own tables
-      return false;
-    }
-  }
-  ledger_.count_free(record.client(), old_size);
-  ledger_.count_allocation(client, size);
-  record = Record::live(client, size);
-  return true;
+void Arena::count_free(uintptr_t address, LiveBlock block) noexcept {
+  state_.statistics.count_free(block.client, block.size);
+  for (Observer* observer : state_.observers) observer->freed(address);
 }
 
 void Arena::refuse(size_t size, Refusal refusal) {
   ++failures_;
-  settle_ledger();
-  const Pages& pages = heap_.pages();
+  const Pages& pages = state_.heap.pages();
   const std::string detail = backend_->last_refusal();
   const bool only_pages_exceed = size <= saturating_subtract(pages.limit(), pages.reserved_bytes());
   throw Error(ALLOCATOR_OUT_OF_MEMORY,
               device_name(device_) + " cannot allocate " + format_size(size) + ": " +
-                  format_size(static_cast<size_t>(ledger_.live_bytes())) + " live, " +
-                  format_size(pages.reserved_bytes()) + " reserved, " +
+                  describe_usage() + ", " +
                   (pages.limit() == SIZE_MAX ? "no limit" : "limit " + format_size(pages.limit())) +
                   (refusal == Refusal::system
                        ? "; the system refused" + (detail.empty() ? "" : ": " + detail)
@@ -246,36 +184,176 @@ void Arena::refuse(size_t size, Refusal refusal) {
                                        : ""));
 }
 
-/// Also brings the arena's live bytes up to date with the thread's, which keeps the peak exact.
-ThreadCache* Arena::own_cache(bool create) noexcept {
-  if (!caching_ || !observers_.empty()) return nullptr;
-  ThreadCache* cache = ThreadCache::find(this);
-  if (cache != nullptr) {
-    ledger_.absorb_live(cache->ledger());
-  } else if (create && Registry::instance().watch_thread()) {
-    cache = caches_.add(this);
+void Arena::record_stream(uintptr_t address, Stream stream) {
+  if (address == empty_block_) return;
+  const std::lock_guard<Lock> guard(state_.lock);
+  blocks_->record_stream(address, stream);
+}
+
+void Arena::record_work(uintptr_t address, Stream stream) {
+  if (address == empty_block_) return;
+  const std::lock_guard<Lock> guard(state_.lock);
+  blocks_->record_work(address, stream);
+}
+
+void Arena::order_after(uintptr_t address, Stream own, Stream stream) {
+  if (address == empty_block_) return;
+  const std::lock_guard<Lock> guard(state_.lock);
+  blocks_->order_after(address, own, stream);
+}
+
+// ---- Settings ----
+
+allocator_arena_options Arena::options() {
+  const std::lock_guard<Lock> guard(state_.lock);
+  const Pages& pages = state_.heap.pages();
+  const bool has_pages = backend_->capabilities().placement != Placement::whole_regions;
+  return {sizeof(allocator_arena_options),
+          pages.limit(),
+          blocks_->idle_delay(),
+          pages.huge_pages(),
+          debug_,
+          has_pages ? ALLOCATOR_SWITCH_ON : ALLOCATOR_SWITCH_OFF};
+}
+
+void Arena::set_limit(size_t limit) {
+  const std::lock_guard<Lock> guard(state_.lock);
+  Pages& pages = state_.heap.pages();
+  if (pages.reserved_bytes() > limit) blocks_->release_idle();
+  if (pages.reserved_bytes() > limit) {
+    throw Error(ALLOCATOR_OUT_OF_MEMORY, device_name(device_) + " cannot lower its limit to " +
+                                             format_size(limit) + ": " + describe_usage());
   }
-  return cache;
+  pages.set_limit(limit);
 }
 
-Record* Arena::find_live(uintptr_t address, Span*& span) const noexcept {
-  span = AddressMap::find(address);
-  Record* record;
-  const bool found = span != nullptr && span->arena == this && span->find_record(address, record);
-  return found && record->is_live() ? record : nullptr;
+void Arena::set_idle_delay(double seconds) {
+  const CallGuard guard(*this);
+  blocks_->set_idle_delay(checked_delay(seconds));
 }
 
-size_t Arena::size_of(const Span& span, Record record, uintptr_t address) const noexcept {
-  return debugger_ != nullptr ? debugger_->size_of(address) : span.size_of(record);
+void Arena::set_huge_pages(bool enabled) {
+  const std::lock_guard<Lock> guard(state_.lock);
+  state_.heap.pages().set_huge_pages(enabled);
 }
 
-void Arena::report_bad_free(uintptr_t address) noexcept {
-  faults_.report([&] {
-    const std::string held = debugger_ != nullptr ? debugger_->describe_held(address) : "";
-    if (!held.empty()) return "double free of " + held;
-    return "double free or foreign pointer: " + format_address(address) +
-           " is not a live block of this arena";
-  });
+size_t Arena::trim() noexcept {
+  const std::lock_guard<Lock> guard(state_.lock);
+  // Other threads may allocate while this waits for a device, so reserved bytes would not tell.
+  const size_t before = state_.heap.pages().released_bytes();
+  blocks_->release_idle();
+  return state_.heap.pages().released_bytes() - before;
+}
+
+// ---- Statistics and faults ----
+
+allocator_stats Arena::stats() noexcept {
+  const std::lock_guard<Lock> guard(state_.lock);
+  blocks_->merge_statistics();
+  const Statistics& statistics = state_.statistics;
+  const Pages& pages = state_.heap.pages();
+  const Usage total = statistics.total();
+  allocator_stats stats{};
+  stats.live_bytes = static_cast<uint64_t>(statistics.live_bytes());
+  stats.reserved_bytes = pages.reserved_bytes();
+  stats.peak_reserved_bytes = pages.peak_reserved_bytes();
+  stats.peak_live_bytes =
+      std::min(static_cast<uint64_t>(statistics.peak_bytes()), stats.peak_reserved_bytes);
+  stats.allocations = total.allocations;
+  stats.frees = total.frees;
+  stats.failures = failures_;
+  stats.faults = state_.faults.count();
+  stats.moved_bytes = pages.moved_bytes();
+  stats.released_bytes = pages.released_bytes();
+  return stats;
+}
+
+Usage Arena::usage(Client client) noexcept {
+  const std::lock_guard<Lock> guard(state_.lock);
+  blocks_->merge_statistics();
+  return state_.statistics.usage(client);
+}
+
+void Arena::reset_peaks() noexcept {
+  const std::lock_guard<Lock> guard(state_.lock);
+  blocks_->merge_statistics();
+  state_.statistics.reset_peak();
+  state_.heap.pages().reset_peak();
+}
+
+void Arena::add_observer(Observer* observer) {
+  const std::lock_guard<Lock> guard(state_.lock);
+  state_.observers.push_back(observer);
+  blocks_->flush_caches();
+}
+
+void Arena::remove_observer(Observer* observer) noexcept {
+  const std::lock_guard<Lock> guard(state_.lock);
+  state_.observers.erase(std::find(state_.observers.begin(), state_.observers.end(), observer));
+}
+
+void Arena::check(bool leaks) {
+  const std::lock_guard<Lock> guard(state_.lock);
+  blocks_->inspect();
+  std::string messages = state_.faults.take_messages();
+  if (leaks) messages += describe_leaks();
+  if (messages.empty()) return;
+  if (messages.back() == '\n') messages.pop_back();
+  throw Error(ALLOCATOR_MISUSE, messages);
+}
+
+std::string Arena::describe_usage() {
+  blocks_->merge_statistics();
+  return format_size(static_cast<size_t>(state_.statistics.live_bytes())) + " live, " +
+         format_size(state_.heap.pages().reserved_bytes()) + " reserved";
+}
+
+std::string Arena::describe_leaks() {
+  blocks_->merge_statistics();
+  const uint64_t count = state_.statistics.live_blocks();
+  if (count == 0) return "";
+  return "leak: " + format_size(static_cast<size_t>(state_.statistics.live_bytes())) +
+         " still live in " + std::to_string(count) + (count == 1 ? " block" : " blocks") +
+         blocks_->describe_live();
+}
+
+// ---- Events of the whole process ----
+
+double Arena::purge(double now) noexcept {
+  const std::lock_guard<Lock> guard(state_.lock);
+  return blocks_->purge(now);
+}
+
+void Arena::end_thread() noexcept {
+  const std::lock_guard<Lock> guard(state_.lock);
+  blocks_->end_thread();
+}
+
+bool Arena::close() noexcept {
+  const std::lock_guard<Lock> guard(state_.lock);
+  return blocks_->close();
+}
+
+void Arena::before_fork() noexcept {
+  state_.lock.lock();
+  blocks_->before_fork();
+}
+
+void Arena::after_fork(bool in_child) noexcept {
+  blocks_->after_fork(in_child);
+  if (in_child) {
+    for (Observer* observer : state_.observers) observer->forked();
+  }
+  state_.lock.unlock();
+}
+
+void Arena::report_at_exit(bool leaks) noexcept {
+  if (!debug_) return;
+  const std::lock_guard<Lock> guard(state_.lock);
+  blocks_->inspect();
+  if (leaks && state_.statistics.live_blocks() != 0)
+    state_.faults.report([&] { return describe_leaks(); });
+  state_.faults.print_unshown();
 }
 
 }  // namespace allocator::core

@@ -6,12 +6,14 @@
 #include <utility>
 
 #include "arena/arena.hpp"
+#include "arena/host/thread_caches.hpp"
 #include "base/error.hpp"
 
 namespace allocator::core {
 namespace {
 
-// Made as the library loads: a fork in the middle of a lazy start would leave the child waiting.
+// The registry is made as the library loads, because a fork in the middle of a lazy start would
+// leave the child waiting.
 [[maybe_unused]] const Registry& made_early = Registry::instance();
 
 bool is_debug_in_environment() {
@@ -28,9 +30,8 @@ Registry& Registry::instance() {
   return *registry;
 }
 
-Registry::Registry()
-    : tender_([] { return instance().tend_all(); }),
-      has_thread_key_(pthread_key_create(&thread_key_, at_thread_exit) == 0) {
+Registry::Registry() : purge_thread_([] { return instance().purge_all(); }) {
+  ThreadCaches::call_at_thread_exit(at_thread_exit);
   pthread_atfork(before_fork, [] { after_fork(false); }, [] { after_fork(true); });
   std::atexit(at_exit);
 }
@@ -73,8 +74,8 @@ void Registry::close(Arena* arena) noexcept {
     const std::lock_guard<std::mutex> guard(mutex_);
     may_end = arena->close();
   }
-  arena->trim();  // may wait for a device, which must not hold up every other arena
-  const Arena::Call call(*arena);
+  arena->trim();  // This may wait for a device, so the registry is not locked.
+  const Arena::CallGuard guard(*arena);
   arena->closed_ = may_end;
 }
 
@@ -83,37 +84,28 @@ void Registry::destroy(Arena* arena) noexcept {
     const std::lock_guard<std::mutex> guard(mutex_);
     arenas_.erase(std::find(arenas_.begin(), arenas_.end(), arena));
   }
-  arena->trim();  // a debug arena inspects the blocks that it held back
+  arena->trim();  // A debug arena inspects the blocks that it held back.
   delete arena;
-  tender_.remind();
+  purge_thread_.remind();
 }
 
-void Registry::wake() noexcept { tender_.wake(); }
+void Registry::wake() noexcept { purge_thread_.wake(); }
 
-bool Registry::watch_thread() noexcept {
-  return has_thread_key_ && pthread_setspecific(thread_key_, this) == 0;
-}
-
-double Registry::tend_all() noexcept {
+double Registry::purge_all() noexcept {
   const std::lock_guard<std::mutex> guard(mutex_);
   double next = INFINITY;
-  for (Arena* arena : arenas_) {
-    if (arena->ordered_ == nullptr) next = std::min(next, arena->tend(read_clock()));
-  }
+  for (Arena* arena : arenas_) next = std::min(next, arena->purge(read_clock()));
   return next;
 }
 
 void Registry::at_thread_exit(void*) noexcept {
   const std::lock_guard<std::mutex> guard(instance().mutex_);
-  while (ThreadCache* cache = ThreadCaches::pop_own()) {
-    if (Arena* arena = cache->arena()) arena->retire(*cache);
-    delete cache;
-  }
+  while (Arena* arena = ThreadCaches::any_arena_of_thread()) arena->end_thread();
 }
 
 void Registry::before_fork() noexcept {
   Registry& registry = instance();
-  registry.tender_.before_fork();
+  registry.purge_thread_.before_fork();
   registry.mutex_.lock();
   for (Arena* arena : registry.arenas_) arena->before_fork();
 }
@@ -123,12 +115,12 @@ void Registry::after_fork(bool in_child) noexcept {
   for (Arena* arena : registry.arenas_) arena->after_fork(in_child);
   registry.is_forked_ |= in_child;
   registry.mutex_.unlock();
-  registry.tender_.after_fork();
+  registry.purge_thread_.after_fork();
 }
 
 void Registry::at_exit() noexcept {
   Registry& registry = instance();
-  registry.tender_.stop();
+  registry.purge_thread_.stop();
   const std::lock_guard<std::mutex> guard(registry.mutex_);
   // Frameworks keep blocks of the default arena to the very end, and a child has its parent's.
   const auto host = registry.defaults_.find({ALLOCATOR_CPU, false});

@@ -1,9 +1,10 @@
 #include "arena/transfer.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <memory>
-#include <mutex>
 
 #include "arena/arena.hpp"
 #include "arena/registry.hpp"
@@ -22,7 +23,7 @@ struct Stage {
       : arena(arena),
         size(size),
         stream(stream),
-        address(arena.allocate(size, ALLOCATOR_MIN_ALIGNMENT, Client::direct, stream)) {}
+        address(arena.allocate({size, ALLOCATOR_MIN_ALIGNMENT, Client::direct, stream})) {}
   Stage(const Stage&) = delete;
   ~Stage() { arena.free(address, stream); }
 
@@ -32,40 +33,70 @@ struct Stage {
   const uintptr_t address;
 };
 
-/// Between a GPU and pageable memory, a piece at a time through pinned memory. The driver's own
-/// staging may or may not have finished with either side when its call returns.
+/// Gives null if the arena has no room because other stages have taken it, and throws if it has no
+/// room even without them. Copies share the limit in this way, because a lock would have to be held
+/// while they wait for the device.
+std::unique_ptr<Stage> try_stage(Arena& arena, size_t size, Stream stream) {
+  const uint64_t frees = arena.stats().frees;
+  try {
+    return std::make_unique<Stage>(arena, size, stream);
+  } catch (const Error& error) {
+    const bool was_shared = arena.stats().allocations != frees;
+    if (error.status() != ALLOCATOR_OUT_OF_MEMORY || !was_shared) throw;
+    return nullptr;
+  }
+}
+
+/// The caller holds no other stage, or two copies could wait for each other.
+std::unique_ptr<Stage> await_stage(Arena& arena, size_t size, Stream stream) {
+  std::unique_ptr<Stage> stage;
+  while ((stage = try_stage(arena, size, stream)) == nullptr) usleep(100);
+  return stage;
+}
+
+void upload(Arena& arena, size_t piece, Place to, Place from, size_t size, Stream stream) {
+  for (size_t done = 0; done < size; done += piece) {
+    const auto stage = await_stage(arena, std::min(piece, size - done), stream);
+    std::memcpy(as_pointer(stage->address), as_pointer(from.address + done), stage->size);
+    arena.backend().transfer(to.address + done, stage->address, stage->size, ALLOCATOR_TO_DEVICE,
+                             stream);
+  }
+}
+
+/// Where there is room, the next piece comes down while the last is copied out.
+void download(Arena& arena, size_t piece, Place to, Place from, size_t size, Stream stream) {
+  std::unique_ptr<Stage> last;
+  for (size_t queued = 0, done = 0; done < size;) {
+    std::unique_ptr<Stage> next;
+    if (const size_t count = std::min(piece, size - queued))
+      next = (last != nullptr ? try_stage : await_stage)(arena, count, stream);
+    if (next != nullptr) {
+      arena.backend().transfer(next->address, from.address + queued, next->size, ALLOCATOR_TO_HOST,
+                               stream);
+      arena.record_work(next->address, stream);
+      queued += next->size;
+    }
+    if (last != nullptr) {
+      arena.order_after(last->address, ALLOCATOR_STREAM_NONE, ALLOCATOR_STREAM_HOST);
+      std::memcpy(as_pointer(to.address + done), as_pointer(last->address), last->size);
+      done += last->size;
+    }
+    last = std::move(next);
+  }
+}
+
+/// Copies between a GPU and pageable memory, a piece at a time through pinned memory. The driver's
+/// own staging may or may not have finished with either side when its call returns.
 void copy_staged(Place to, Place from, size_t size, Stream stream) {
   const bool is_upload = is_on_host(from.device);
   const Device gpu = is_upload ? to.device : from.device;
   Arena& arena = *Registry::instance().staging_arena(pinned_beside(gpu));
   const size_t piece =
       std::clamp<size_t>(align_down(arena.options().limit / 4, 16 * KiB), 16 * KiB, 4 * MiB);
-  arena.backend().identify(stream);  // refuses after a fork, when the mutex may be held for good
-  const std::lock_guard<std::mutex> turn(arena.staging_mutex());
-
-  for (size_t done = 0; done < size && is_upload; done += piece) {
-    const Stage stage(arena, std::min(piece, size - done), stream);
-    std::memcpy(as_pointer(stage.address), as_pointer(from.address + done), stage.size);
-    arena.backend().transfer(to.address + done, stage.address, stage.size, ALLOCATOR_TO_DEVICE,
-                             stream);
-  }
-  // The next piece comes down while the last is copied out.
-  std::unique_ptr<Stage> arriving;
-  for (size_t done = 0; (done < size || arriving != nullptr) && !is_upload; done += piece) {
-    const std::unique_ptr<Stage> arrived = std::move(arriving);
-    if (done < size) {
-      arriving = std::make_unique<Stage>(arena, std::min(piece, size - done), stream);
-      arena.backend().transfer(arriving->address, from.address + done, arriving->size,
-                               ALLOCATOR_TO_HOST, stream);
-      arena.record_work(arriving->address, stream);
-    }
-    if (arrived == nullptr) continue;
-    arena.order_after(arrived->address, ALLOCATOR_STREAM_UNKNOWN, kHost);
-    std::memcpy(as_pointer(to.address + done - piece), as_pointer(arrived->address), arrived->size);
-  }
+  (is_upload ? upload : download)(arena, piece, to, from, size, stream);
 }
 
-/// Between devices that know nothing of each other.
+/// Copies between devices that know nothing of each other.
 void copy_through_host(Place to, Place from, size_t size, Stream stream) {
   const size_t piece = std::min(size, 16 * MiB);
   const std::unique_ptr<char[]> bounce(new char[piece]);

@@ -9,7 +9,7 @@ struct Place {
   uintptr_t address;
 };
 
-/// As allocator_copy().
+/// Copies as allocator_copy() does.
 void copy_between(Place to, Place from, size_t size, Stream stream);
 
 }  // namespace allocator::core

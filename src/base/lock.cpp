@@ -16,8 +16,8 @@ ALLOCATOR_FAST_TLS double last_waited;
 }  // namespace
 
 void Lock::wait_and_lock() noexcept {
-  // Each change of hands drags the guarded data to another core. So a thread that had to wait only
-  // just now stays away for longer, and the holder gets many sections done in its own cache.
+  // Each change of owner drags the guarded data to another core. So a thread that has waited
+  // recently backs off for longer, and the holder gets many sections done in its own cache.
   double now = read_clock();
   double spin = now - last_waited < 4 * kLongestSpin ? kLongestSpin / 2 : kShortestSpin;
   const double sleep_from = now + 4 * kLongestSpin;

@@ -31,7 +31,7 @@ constexpr bool kIsCompiledIn = false;
 
 inline bool is_running() noexcept { return __asan_poison_memory_region != nullptr; }
 
-/// Up to the next multiple of eight, since ASan cannot forbid only the start of those.
+/// Rounds the end up to eight bytes, because ASan cannot forbid only the start of such a group.
 inline void poison(Interval addresses) noexcept {
   if (!is_running()) return;
   __asan_poison_memory_region(as_pointer(addresses.begin),
@@ -42,7 +42,8 @@ inline void unpoison(Interval addresses) noexcept {
   if (is_running()) __asan_unpoison_memory_region(as_pointer(addresses.begin), addresses.size());
 }
 
-/// Or what is pointed to only from there would count as leaked.
+/// Has LeakSanitizer scan these addresses. Otherwise it would report an object as leaked if the
+/// only pointer to it is in a block.
 inline void search_for_pointers(Interval addresses, bool enabled) noexcept {
   const auto call = enabled ? __lsan_register_root_region : __lsan_unregister_root_region;
   if (call != nullptr) call(as_pointer(addresses.begin), addresses.size());

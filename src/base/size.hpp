@@ -28,6 +28,7 @@ struct Interval {
 
   constexpr bool empty() const { return begin >= end; }
   constexpr size_t size() const { return saturating_subtract(end, begin); }
+  constexpr bool contains(Interval other) const { return begin <= other.begin && other.end <= end; }
   constexpr Interval within(Interval other) const {
     return {begin > other.begin ? begin : other.begin, end < other.end ? end : other.end};
   }

@@ -17,10 +17,7 @@ using Stream = allocator_stream;
 
 using Direction = allocator_direction;
 
-/// Where a stream is to wait: the calling thread instead.
-inline const Stream kHost = ALLOCATOR_STREAM_UNKNOWN;
-
-/// Names a stream for good. Handles cannot: they are reused, and one differs by thread.
+/// Names a stream for ever. A handle cannot: handles are reused, and one differs by thread.
 using StreamId = uint64_t;
 constexpr StreamId kDefaultStreamId = 0;
 
@@ -45,17 +42,17 @@ struct Capabilities {
   /// Whether work on a block may still be pending when it is freed.
   bool asynchronous = false;
   bool host_access = true;
-  /// Every block and region has at least this.
+  /// Every block and region has at least this alignment.
   size_t alignment = ALLOCATOR_MIN_ALIGNMENT;
   /// The least that can be mapped, or allocated: a power of two up to kHugePage.
   size_t fine_page = 64 * KiB;
   bool huge_pages = false;
   /// How many pages the process may have away from the addresses that they were mapped at.
   /// Zero where pages must not move, as in pinned memory.
-  size_t max_displaced_pages = 0;
+  size_t max_remapped_pages = 0;
   /// Whether spare addresses cost something, as under `ulimit -v`.
   bool scarce_addresses = false;
-  /// Beyond this, idle memory is released at once, since others may need its addresses.
+  /// Beyond this amount, idle memory is released at once, since others may need its addresses.
   size_t most_idle_bytes = SIZE_MAX;
   /// Whether a part of a huge page can be unmapped, and used again with no call of map().
   bool splits_pages = false;
@@ -66,8 +63,8 @@ struct Capabilities {
 /// All that differs between kinds of memory. Addresses and pages are separate: a stretch of
 /// addresses is reserved, then opened from its start as far as it is needed, and pages are mapped
 /// and unmapped within the open part. An arena calls the address, page and event functions under
-/// its own lock, and the others from any thread. The defaults describe whole regions on which no
-/// work is ever pending.
+/// its own lock, and the others from any thread. It unreserves whole regions without the lock too.
+/// The defaults describe whole regions on which no work is ever pending.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -80,7 +77,7 @@ class Backend {
 
   // Addresses
 
-  /// Zero if the system refuses. Where there are pages, a multiple of kHugePage.
+  /// Gives zero if the system refuses. Where there are pages, the address is aligned to kHugePage.
   virtual uintptr_t reserve(size_t size) noexcept = 0;
   /// Ends a whole reservation, and with it the pages that are still mapped there.
   virtual void unreserve(Interval addresses) noexcept = 0;
@@ -102,7 +99,7 @@ class Backend {
 
   virtual void copy(uintptr_t to, uintptr_t from, size_t size, Stream stream) = 0;
   virtual void zero(Interval addresses, Stream stream) = 0;
-  /// Always by the device, and either side may be host memory that it can reach.
+  /// Has the device copy. Either side may be host memory that the device can reach.
   virtual void transfer(uintptr_t to, uintptr_t from, size_t size, Direction, Stream stream) {
     copy(to, from, size, stream);
   }
@@ -114,14 +111,14 @@ class Backend {
   virtual void check_stream(Stream) {}
   /// Throws if it is capturing a graph. This comes first: most other calls would break the capture.
   virtual void refuse_capture(Stream) {}
-  /// Both give null where there are no such events. The second is over all streams.
+  /// Both give null where there are no such events. The second covers all streams.
   virtual Event record(Stream) { return nullptr; }
   virtual Event record_all() { return nullptr; }
   virtual bool has_passed(Event) { return true; }
-  /// Holds the stream's later work until the event. Only for kHost does that block.
+  /// Holds the stream's later work until the event. It blocks only for ALLOCATOR_STREAM_HOST.
   virtual void make_wait(Stream, Event) {}
   virtual void discard(Event) noexcept {}
-  /// Waits for one stream, or with ALLOCATOR_STREAM_UNKNOWN for all.
+  /// Waits for one stream, or with ALLOCATOR_STREAM_ALL for all.
   virtual void synchronize(Stream) {}
 };
 

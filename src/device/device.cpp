@@ -19,7 +19,7 @@ struct KindFacts {
   int32_t dlpack_type;
 };
 
-// Indexed by Kind.
+// Kind indexes this table.
 constexpr KindFacts kKinds[] = {
     {"cpu", 1}, {"cuda", 2}, {"cuda_pinned", 3}, {"rocm", 10}, {"rocm_pinned", 11},
 };
@@ -172,7 +172,7 @@ Device device_for(std::string_view provider_name, int memory_type, int index) {
 }
 
 std::optional<Vendor> vendor_of(Device device) noexcept {
-  const uint32_t kind = device >> 16;  // not yet known to be within Kind's range
+  const uint32_t kind = device >> 16;  // It may still be outside Kind's range.
   if (kind == ALLOCATOR_KIND_CUDA || kind == ALLOCATOR_KIND_CUDA_PINNED) return Vendor::cuda;
   if (kind == ALLOCATOR_KIND_ROCM || kind == ALLOCATOR_KIND_ROCM_PINNED) return Vendor::rocm;
   return std::nullopt;

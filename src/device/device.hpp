@@ -19,7 +19,7 @@ Device device_for(std::string_view provider, int memory_type, int index);
 
 enum class Vendor { cuda, rocm };
 
-/// For device and pinned memory of a GPU.
+/// Gives nothing unless `device` is the device or pinned memory of a GPU.
 std::optional<Vendor> vendor_of(Device device) noexcept;
 bool is_pinned(Device device) noexcept;
 /// The pinned memory of the same GPU.

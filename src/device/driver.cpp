@@ -12,21 +12,21 @@
 namespace allocator::core {
 namespace {
 
-constexpr int kOldestHip = 60'000'000;  // 5.x lays its structs out otherwise
+constexpr int kOldestHip = 60'000'000;  // HIP 5 has other struct layouts.
 
 struct Opened {
   std::string path;
   std::shared_ptr<Driver> driver;
 };
 
-// Never destroyed, since blocks are freed after main returns.
+// These are never destroyed, since blocks are freed after main returns.
 std::mutex* mutex = new std::mutex;
 Opened* const opened = new Opened[2];
 
 std::atomic<unsigned> forks{0};
 [[maybe_unused]] const int counting_forks = pthread_atfork(nullptr, nullptr, [] {
   ++forks;
-  new (mutex) std::mutex;  // whoever held it has been left behind
+  new (mutex) std::mutex;  // The thread that held it does not exist in the child.
 });
 
 [[noreturn]] void unavailable(const std::string& reason) {

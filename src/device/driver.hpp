@@ -25,7 +25,7 @@ class Driver : public driver_api::Functions {
   bool is_hip() const noexcept { return vendor_ == Vendor::rocm; }
   int device_count() const noexcept { return device_count_; }
 
-  /// CUDA's primary context, which the runtime API and so every framework shares. Kept for good.
+  /// Gives CUDA's primary context, which every framework shares. We never release it.
   driver_api::Context context_of(int index);
 
   /// Throws if the driver has been retired, or belongs to the parent of a fork.
@@ -38,7 +38,7 @@ class Driver : public driver_api::Functions {
               Arguments... arguments) const noexcept {
     if (!is_usable()) return kUnusable;
     const int result = function.address(arguments...);
-    // Or a framework's next check would take it for its own, though we may have recovered.
+    // HIP remembers the error, and a framework's next check would take it for its own.
     if (result != driver_api::kSuccess && is_hip()) hip_clear_error.address();
     return result;
   }
@@ -54,9 +54,9 @@ class Driver : public driver_api::Functions {
       fail(is_hip() ? function.hip_name : function.cuda_name, result);
   }
 
-  /// For giving things back, where a failure can be neither reported nor left alone.
+  /// Tries twice. It suits calls that give things back, whose failure cannot be reported.
   template <typename Function, typename... Arguments>
-  void insist(const Function& function, Arguments... arguments) const noexcept {
+  void call_with_retry(const Function& function, Arguments... arguments) const noexcept {
     if (attempt(function, arguments...) != driver_api::kSuccess) attempt(function, arguments...);
   }
 

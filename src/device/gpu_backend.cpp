@@ -23,7 +23,7 @@ StreamId id_of_this_threads_stream() {
 
 }  // namespace
 
-GpuBackend::Visit::Visit(const GpuBackend& backend) : driver_(backend.driver_) {
+GpuBackend::DeviceGuard::DeviceGuard(const GpuBackend& backend) : driver_(backend.driver_) {
   if (driver_.is_hip()) {
     driver_.call(driver_.current_device, &previous_device_);
     if (previous_device_ != backend.index_) driver_.call(driver_.set_device, backend.index_);
@@ -39,16 +39,16 @@ GpuBackend::Visit::Visit(const GpuBackend& backend) : driver_(backend.driver_) {
   driver_.check(driver_.exchange_capture_mode, result);
 }
 
-GpuBackend::Visit::~Visit() {
-  driver_.insist(driver_.exchange_capture_mode, &capture_mode_);
+GpuBackend::DeviceGuard::~DeviceGuard() {
+  driver_.call_with_retry(driver_.exchange_capture_mode, &capture_mode_);
   leave_device();
 }
 
-void GpuBackend::Visit::leave_device() noexcept {
+void GpuBackend::DeviceGuard::leave_device() noexcept {
   if (!switched_) return;
   Context ours;
-  driver_.is_hip() ? driver_.insist(driver_.set_device, previous_device_)
-                   : driver_.insist(driver_.pop_context, &ours);
+  driver_.is_hip() ? driver_.call_with_retry(driver_.set_device, previous_device_)
+                   : driver_.call_with_retry(driver_.pop_context, &ours);
 }
 
 GpuBackend::GpuBackend(Device device)
@@ -66,7 +66,7 @@ GpuBackend::GpuBackend(Device device)
 GpuBackend::~GpuBackend() {
   if (spare_events_.empty()) return;
   clean_up([&] {
-    for (const Event event : spare_events_) driver_.insist(driver_.destroy_event, event);
+    for (const Event event : spare_events_) driver_.call_with_retry(driver_.destroy_event, event);
   });
 }
 
@@ -76,7 +76,7 @@ Capabilities GpuBackend::capabilities() const noexcept {
   found.asynchronous = true;
   found.host_access = is_pinned(device_);
   found.fine_page = is_pinned(device_) ? 64 * KiB : kHugePage;
-  found.alignment = 256;  // what the vendors' own allocators give, and their kernels assume
+  found.alignment = 256;  // The vendors' allocators give this, and their kernels assume it.
   return found;
 }
 
@@ -98,7 +98,8 @@ uintptr_t GpuBackend::reserve(size_t size) noexcept {
 
 void GpuBackend::unreserve(Interval addresses) noexcept {
   clean_up([&] {
-    driver_.insist(is_pinned(device_) ? driver_.free_pinned : driver_.free, addresses.begin);
+    driver_.call_with_retry(is_pinned(device_) ? driver_.free_pinned : driver_.free,
+                            addresses.begin);
   });
 }
 
@@ -108,7 +109,7 @@ void GpuBackend::copy(uintptr_t to, uintptr_t from, size_t size, Stream stream) 
 }
 
 void GpuBackend::transfer(uintptr_t to, uintptr_t from, size_t size, Direction, Stream stream) {
-  const Visit visit(*this);
+  const DeviceGuard guard(*this);
   driver_.is_hip()
       ? driver_.call(driver_.hip_copy, to, from, size, kHipCopyByAddress, native(stream))
       : driver_.call(driver_.cuda_copy, to, from, size, native(stream));
@@ -119,7 +120,7 @@ void GpuBackend::zero(Interval addresses, Stream stream) {
     std::memset(as_pointer(addresses.begin), 0, addresses.size());
     return;
   }
-  const Visit visit(*this);
+  const DeviceGuard guard(*this);
   driver_.call(driver_.fill, addresses.begin, uint8_t{0}, addresses.size(), native(stream));
 }
 
@@ -149,7 +150,7 @@ void GpuBackend::refuse_capture(Stream stream) {
   if (as_address(stream) <= kLegacyStream) return;
   int status;
   if (is_special(stream)) {
-    const Visit visit(*this);
+    const DeviceGuard guard(*this);
     driver_.call(driver_.is_capturing, stream, &status);
   } else {
     driver_.call(driver_.is_capturing, stream, &status);
@@ -159,7 +160,7 @@ void GpuBackend::refuse_capture(Stream stream) {
 
 template <typename Record>
 Event GpuBackend::record_with(Record record) {
-  const Visit visit(*this);
+  const DeviceGuard guard(*this);
   if (spare_events_.empty()) {
     spare_events_.reserve(1);
     Event fresh;
@@ -183,30 +184,30 @@ Event GpuBackend::record_all() {
 }
 
 bool GpuBackend::has_passed(Event event) {
-  const Visit visit(*this);
+  const DeviceGuard guard(*this);
   const int result = driver_.attempt(driver_.query_event, event);
   if (result != kNotReady) driver_.check(driver_.query_event, result);
   return result == kSuccess;
 }
 
 void GpuBackend::make_wait(Stream stream, Event event) {
-  const Visit visit(*this);
-  stream == kHost ? driver_.call(driver_.synchronize_event, event)
-                  : driver_.call(driver_.wait_event, native(stream), event, 0u);
+  const DeviceGuard guard(*this);
+  stream == ALLOCATOR_STREAM_HOST ? driver_.call(driver_.synchronize_event, event)
+                                  : driver_.call(driver_.wait_event, native(stream), event, 0u);
 }
 
 void GpuBackend::discard(Event event) noexcept {
   try {
     spare_events_.push_back(event);
   } catch (const std::bad_alloc&) {
-    driver_.insist(driver_.destroy_event, event);
+    driver_.call_with_retry(driver_.destroy_event, event);
   }
 }
 
 void GpuBackend::synchronize(Stream stream) {
-  const Visit visit(*this);
-  stream == ALLOCATOR_STREAM_UNKNOWN ? driver_.call(driver_.synchronize_device)
-                                     : driver_.call(driver_.synchronize_stream, native(stream));
+  const DeviceGuard guard(*this);
+  stream == ALLOCATOR_STREAM_ALL ? driver_.call(driver_.synchronize_device)
+                                 : driver_.call(driver_.synchronize_stream, native(stream));
 }
 
 /// Not every HIP knows the legacy stream by CUDA's handle.

@@ -39,10 +39,10 @@ class GpuBackend : public Backend {
 
  protected:
   /// Makes our GPU current for a while, and our calls harmless to other threads' graph captures.
-  class Visit {
+  class DeviceGuard {
    public:
-    explicit Visit(const GpuBackend& backend);
-    ~Visit();
+    explicit DeviceGuard(const GpuBackend& backend);
+    ~DeviceGuard();
 
    private:
     void leave_device() noexcept;
@@ -53,11 +53,11 @@ class GpuBackend : public Backend {
     int capture_mode_ = driver_api::kCaptureRelaxed;
   };
 
-  /// Runs `action` in a Visit. If that throws, keeps the reason for last_refusal().
+  /// Runs `action` in a DeviceGuard. If that throws, keeps the reason for last_refusal().
   template <typename Action>
   bool succeeds(Action action) noexcept {
     try {
-      const Visit visit(*this);
+      const DeviceGuard guard(*this);
       action();
       return true;
     } catch (const std::exception& error) {
@@ -66,10 +66,16 @@ class GpuBackend : public Backend {
     }
   }
 
-  /// For an `action` that gives things back, and does not throw.
+  /// Runs an `action` that gives things back and does not throw. It needs no lock.
   template <typename Action>
   void clean_up(Action action) noexcept {
-    if (!succeeds(action)) succeeds(action);
+    for (int tries = 0; tries < 2; ++tries) {
+      try {
+        const DeviceGuard guard(*this);
+        return action();
+      } catch (const std::exception&) {  // The GPU could not be made current.
+      }
+    }
   }
 
   const std::shared_ptr<Driver> shared_driver_;

@@ -15,7 +15,7 @@ namespace {
 constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 
-// Linux's values, which older C libraries do not name.
+// Older C libraries do not name these two flags.
 constexpr int kRemapDontUnmap = 4;
 constexpr int kMapFixedNoReplace = 0x100000;
 
@@ -40,8 +40,8 @@ void invalidate_registrations(Interval addresses) {
   mremap(as_pointer(addresses.begin), addresses.size(), addresses.size(), 0, nullptr);
 }
 
-/// Linux before 5.7 and gVisor refuse, so try it on scratch memory. The kernel picks the target,
-/// since one of ours could not safely be unmapped after a failure.
+/// Linux before 5.7 and gVisor refuse moves, so we try one on scratch memory. The kernel picks the
+/// target, since one of ours could not safely be unmapped after a failure.
 bool can_move_pages() {
   constexpr size_t kSize = 64 * KiB;
   void* scratch = mmap(nullptr, kSize, kReadWrite, kAnonymous, -1, 0);
@@ -60,7 +60,8 @@ Remap recover(Interval addresses) {
   void* wanted = as_pointer(addresses.begin);
   void* got = mmap(wanted, addresses.size(), kReadWrite, kAnonymous | kMapFixedNoReplace, -1, 0);
   if (got == wanted) return Remap::refused;
-  if (got != MAP_FAILED) munmap(got, addresses.size());  // an old kernel took it as a hint
+  if (got != MAP_FAILED)
+    munmap(got, addresses.size());  // An old kernel took the address as a hint.
   asan::unpoison(addresses);
   return Remap::lost;
 }
@@ -79,10 +80,10 @@ void write_zeros(Interval addresses) {
 HostBackend::HostBackend() {
   capabilities_.maps_zeros = capabilities_.splits_pages = true;
   capabilities_.huge_pages = host::has_huge_pages(kHugePage);
-  // A displaced page adds up to two mappings, and we keep to a quarter of those allowed: at the
+  // A moved page adds up to two mappings, and we keep to a quarter of those allowed: at the
   // kernel's limit even starting a thread fails.
   if (!host::has_strict_overcommit() && can_move_pages()) {
-    capabilities_.max_displaced_pages = host::max_mappings() / 4 / 2;
+    capabilities_.max_remapped_pages = host::max_mappings() / 4 / 2;
   }
 }
 
@@ -92,7 +93,7 @@ Capabilities HostBackend::capabilities() const noexcept {
   if (const size_t limit = host::address_space_limit(); limit != SIZE_MAX) {
     now.most_idle_bytes = limit / 8;
     now.scarce_addresses = true;
-    now.max_displaced_pages = 0;
+    now.max_remapped_pages = 0;
   }
   return now;
 }
@@ -125,14 +126,15 @@ void HostBackend::advise(Interval addresses, bool huge_pages) noexcept {
 }
 
 bool HostBackend::unmap(Interval addresses) noexcept {
-  // Not MADV_FREE, which neither lowers the resident size nor promises zeros.
+  // MADV_FREE would neither lower the resident size nor promise zeros.
   return madvise(as_pointer(addresses.begin), addresses.size(), MADV_DONTNEED) == 0;
 }
 
 Remap HostBackend::move(uintptr_t from, uintptr_t to) noexcept {
   invalidate_registrations({from, from + kHugePage});
   invalidate_registrations({to, to + kHugePage});
-  // One page a call: before Linux 6.17, a move over several mappings fails half done.
+  // Each call moves one page, because before Linux 6.17 a move over several mappings fails half
+  // done.
   void* got = move_mapping(as_pointer(from), kHugePage, kMove | MREMAP_FIXED, as_pointer(to));
   return got == as_pointer(to) ? Remap::done : recover({to, to + kHugePage});
 }

@@ -12,7 +12,7 @@
 namespace allocator::core::host {
 namespace {
 
-/// The start of a file, or nothing. Not iostreams, whose set-up makes every process larger.
+/// Gives the start of a file, or nothing. We avoid iostreams, whose set-up enlarges every process.
 std::string read_text(const std::string& path) {
   char text[4096];
   const int file = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);

@@ -15,7 +15,7 @@ size_t memory_bytes(const std::string& root = "");
 bool has_huge_pages(size_t size);
 
 bool has_strict_overcommit();
-/// SIZE_MAX if there is none.
+/// Gives SIZE_MAX if there is no limit.
 size_t address_space_limit() noexcept;
 size_t max_mappings();
 

@@ -7,7 +7,7 @@ bool MappedBackend::prepare() {
   if (!driver_.is_hip())
     driver_.call(driver_.get_attribute, &supported, driver_api::kCudaHasVirtualMemory, index_);
   if (supported == 0) return false;
-  const Visit visit(*this);
+  const DeviceGuard guard(*this);
   size_t granularity;
   driver_.call(driver_.granularity, &granularity, &properties_, 0);
   for (int other = 0; other < driver_.device_count(); ++other) {
@@ -23,7 +23,7 @@ Capabilities MappedBackend::capabilities() const noexcept {
   found.placement = Placement::device_pages;
   found.huge_pages = true;
   // A move maps one page twice for a moment, which HIP has not been seen to get right.
-  found.max_displaced_pages = driver_.is_hip() ? 0 : SIZE_MAX / 2;
+  found.max_remapped_pages = driver_.is_hip() ? 0 : SIZE_MAX / 2;
   return found;
 }
 
@@ -36,7 +36,7 @@ uintptr_t MappedBackend::reserve(size_t size) noexcept {
 void MappedBackend::unreserve(Interval addresses) noexcept {
   clean_up([&] {
     drop(addresses);
-    driver_.insist(driver_.unreserve, addresses.begin, addresses.size());
+    driver_.call_with_retry(driver_.unreserve, addresses.begin, addresses.size());
   });
 }
 
@@ -46,7 +46,7 @@ bool MappedBackend::map(Interval addresses) noexcept {
       driver_api::Handle handle;
       driver_.call(driver_.create, &handle, kHugePage, &properties_, 0);
       const int result = driver_.attempt(driver_.map, page, kHugePage, 0, handle, 0);
-      if (result != driver_api::kSuccess) driver_.insist(driver_.release, handle);
+      if (result != driver_api::kSuccess) driver_.call_with_retry(driver_.release, handle);
       driver_.check(driver_.map, result);
       pages_[page] = handle;
     }
@@ -68,7 +68,7 @@ Remap MappedBackend::move(uintptr_t from, uintptr_t to) noexcept {
     driver_.call(driver_.map, to, kHugePage, 0, pages_.at(from), 0);
     const int result =
         driver_.attempt(driver_.set_access, to, kHugePage, access_.data(), access_.size());
-    driver_.insist(driver_.unmap, result == driver_api::kSuccess ? from : to, kHugePage);
+    driver_.call_with_retry(driver_.unmap, result == driver_api::kSuccess ? from : to, kHugePage);
     driver_.check(driver_.set_access, result);
     auto page = pages_.extract(from);
     page.key() = to;
@@ -80,8 +80,8 @@ Remap MappedBackend::move(uintptr_t from, uintptr_t to) noexcept {
 void MappedBackend::drop(Interval addresses) noexcept {
   auto page = pages_.lower_bound(addresses.begin);
   for (; page != pages_.end() && page->first < addresses.end; page = pages_.erase(page)) {
-    driver_.insist(driver_.unmap, page->first, kHugePage);
-    driver_.insist(driver_.release, page->second);
+    driver_.call_with_retry(driver_.unmap, page->first, kHugePage);
+    driver_.call_with_retry(driver_.release, page->second);
   }
 }
 

@@ -13,7 +13,7 @@ class MappedBackend final : public GpuBackend {
  public:
   explicit MappedBackend(Device device) : GpuBackend(device) { properties_.location.id = index_; }
 
-  /// False if this GPU has no virtual mapping in steps of a huge page.
+  /// Returns false if this GPU has no virtual mapping in steps of a huge page.
   bool prepare();
 
   Capabilities capabilities() const noexcept override;

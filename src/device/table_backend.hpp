@@ -9,7 +9,7 @@ class TableBackend final : public Backend {
  public:
   TableBackend(Device device, const allocator_backend& table);
 
-  /// For pageable memory that the caller owns, of which we may assume nothing.
+  /// Makes a backend for pageable memory that the caller owns, of which we may assume nothing.
   static std::unique_ptr<Backend> for_plain_memory();
 
   Capabilities capabilities() const noexcept override;

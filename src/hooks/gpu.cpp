@@ -16,14 +16,18 @@ namespace {
 
 constexpr size_t kMostGpus = 16;
 
+const Client kGpuTorch = client_named("torch");
+const Client kGpuOnnxRuntime = client_named("onnxruntime");
+
 Arena& arena_on(Device device) { return *Registry::instance().default_arena(device); }
 
 /// Neither framework checks for null, so a failure must be thrown.
 void* allocate(Device device, size_t size, Client client, Stream stream, const char* preamble) {
   if (size == 0) return nullptr;
   uintptr_t address = 0;
-  const allocator_status status = guarded(
-      [&] { address = arena_on(device).allocate(size, ALLOCATOR_MIN_ALIGNMENT, client, stream); });
+  const allocator_status status = guarded([&] {
+    address = arena_on(device).allocate({size, ALLOCATOR_MIN_ALIGNMENT, client, stream});
+  });
   if (status == ALLOCATOR_OK) return as_pointer(address);
   const std::string prefix =
       status == ALLOCATOR_OUT_OF_MEMORY ? std::string(preamble) + kRefusalPrefix : "allocator: ";
@@ -35,11 +39,11 @@ void free(Device device, void* block) noexcept {
 }
 
 std::atomic<allocator_device_kind> torch_kind{ALLOCATOR_KIND_CUDA};
-/// A bit for each GPU that PyTorch has drawn on. No other is to be touched.
+/// This has a bit for each GPU that PyTorch has drawn on. We must touch no other.
 std::atomic<uint64_t> torch_gpus{0};
 
 /// Blocks that a stream of another GPU may use. No arena can follow that, so their free waits.
-struct Travellers {
+struct CrossDeviceBlocks {
   Lock lock;
   std::unordered_set<void*> blocks;
   std::atomic<bool> any{false};
@@ -54,7 +58,7 @@ struct Travellers {
     const std::lock_guard<Lock> guard(lock);
     return blocks.erase(block) != 0;
   }
-}& travellers = *new Travellers;
+}& cross_device_blocks = *new CrossDeviceBlocks;
 
 template <typename Action>
 void for_each_torch_arena(Action action) {
@@ -67,7 +71,7 @@ void for_each_torch_arena(Action action) {
 template <Device device>
 constexpr allocator_private_entry_points kEntryPoints = {
     [](size_t size) {
-      return allocate(device, size, Client::onnxruntime, ALLOCATOR_STREAM_UNKNOWN, "");
+      return allocate(device, size, kGpuOnnxRuntime, ALLOCATOR_STREAM_UNKNOWN, "");
     },
     [](void* block) { free(device, block); },
     [] { guarded([] { arena_on(device).trim(); }); },
@@ -91,17 +95,16 @@ void* allocator_private_torch_allocate(size_t size, int index, allocator_stream 
   // Batch-size finders recognise exhaustion by these words.
   const char* preamble =
       torch_kind == ALLOCATOR_KIND_CUDA ? "CUDA out of memory. " : "HIP out of memory. ";
-  return allocate(ALLOCATOR_DEVICE(torch_kind.load(), index), size, Client::torch, stream,
-                  preamble);
+  return allocate(ALLOCATOR_DEVICE(torch_kind.load(), index), size, kGpuTorch, stream, preamble);
 }
 
 void allocator_private_torch_free(void* block, size_t, int index, allocator_stream) {
   const Device device = ALLOCATOR_DEVICE(torch_kind.load(), index);
   const auto wait = [&](Arena& arena) {
-    if (arena.device() != device) arena.backend().synchronize(ALLOCATOR_STREAM_UNKNOWN);
+    if (arena.device() != device) arena.backend().synchronize(ALLOCATOR_STREAM_ALL);
   };
   // If the wait fails, the block is better lost than reused.
-  if (travellers.remove(block) && guarded([&] { for_each_torch_arena(wait); })) return;
+  if (cross_device_blocks.remove(block) && guarded([&] { for_each_torch_arena(wait); })) return;
   allocator::core::free(device, block);
 }
 
@@ -113,7 +116,7 @@ void allocator_private_torch_record_stream(void* block, allocator_stream stream)
         guarded([&] { arena.backend().check_stream(stream); }) != ALLOCATOR_OK;
     // Every GPU's default stream has the same handle.
     const bool may_be_elsewhere = stream == nullptr && __builtin_popcountll(torch_gpus) > 1;
-    if (is_elsewhere || may_be_elsewhere) travellers.add(block);
+    if (is_elsewhere || may_be_elsewhere) cross_device_blocks.add(block);
     if (!is_elsewhere) arena.record_stream(as_address(block), stream);
   });
 }
@@ -143,8 +146,8 @@ allocator_status allocator_private_allocate_for(uint32_t client, allocator_arena
                                                 size_t size, allocator_stream stream,
                                                 void** block) {
   return guarded([&] {
-    *block = as_pointer(unwrap(arena)->allocate(size, ALLOCATOR_MIN_ALIGNMENT,
-                                                static_cast<Client>(client), stream));
+    *block = as_pointer(unwrap(arena)->allocate(
+        {size, ALLOCATOR_MIN_ALIGNMENT, static_cast<Client>(client), stream}));
   });
 }
 

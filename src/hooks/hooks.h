@@ -9,7 +9,9 @@
 extern "C" {
 #endif
 
-/* Frameworks go by number, and sets of them by bit. Null past the last; 0 is no framework. */
+/* Clients go by number, and sets of them by bit; 0 is a direct caller. The first function adds the
+ * client if its name is new. The second gives null past the last. */
+ALLOCATOR_API allocator_status allocator_private_client_named(const char* name, uint32_t* client);
 ALLOCATOR_API const char* allocator_private_client_name(uint32_t client);
 
 /* Sends `clients` to the default arena, and the rest to the allocators that they had before. */

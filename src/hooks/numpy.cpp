@@ -24,6 +24,8 @@ struct Handler {
 constexpr size_t kAlignment = ALLOCATOR_MIN_ALIGNMENT;
 constexpr const char* kNumpysName = "default_allocator";
 
+const Client kNumpy = client_named("numpy");
+
 const Handler* previous;
 ALLOCATOR_FAST_TLS size_t refused_size;
 std::atomic<size_t> unclaimed_refusals{0};
@@ -41,26 +43,24 @@ template <typename Serve>
 }
 
 void* allocate(void*, size_t size) {
-  Arena* arena = arena_for(Client::numpy);
+  Arena* arena = arena_for(kNumpy);
   if (ALLOCATOR_UNLIKELY(arena == nullptr)) return previous->allocate(previous->context, size);
-  uintptr_t address;
-  if (ALLOCATOR_LIKELY(arena->try_allocate(size, kAlignment, Client::numpy, address))) {
-    return as_pointer(address);
-  }
+  const uintptr_t address = arena->try_allocate(size, kAlignment, kNumpy);
+  if (ALLOCATOR_LIKELY(address != 0)) return as_pointer(address);
   return block_or_null(size,
-                       [arena](size_t n) { return arena->allocate(n, kAlignment, Client::numpy); });
+                       [arena](size_t n) { return arena->allocate({n, kAlignment, kNumpy}); });
 }
 
 void* allocate_zeroed(void*, size_t count, size_t item_size) {
-  Arena* arena = arena_for(Client::numpy);
+  Arena* arena = arena_for(kNumpy);
   if (arena == nullptr) return previous->allocate_zeroed(previous->context, count, item_size);
   size_t size;
   if (__builtin_mul_overflow(count, item_size, &size)) size = SIZE_MAX;
-  if (uintptr_t address; arena->try_allocate(size, kAlignment, Client::numpy, address)) {
+  if (const uintptr_t address = arena->try_allocate(size, kAlignment, kNumpy)) {
     return std::memset(as_pointer(address), 0, size);
   }
   return block_or_null(size, [arena](size_t n) {
-    return arena->allocate_zeroed(n, kAlignment, Client::numpy, ALLOCATOR_STREAM_DEFAULT);
+    return arena->allocate({n, kAlignment, kNumpy, ALLOCATOR_STREAM_DEFAULT, /*zeroed=*/true});
   });
 }
 
@@ -70,14 +70,13 @@ void* reallocate(void*, void* block, size_t size) {
   // A foreign block stays foreign, since nobody tells us how much of it to copy.
   if (span == nullptr) return previous->reallocate(previous->context, block, size);
   return block_or_null(size, [arena = span->arena, block](size_t n) {
-    return arena->reallocate(as_address(block), n, kAlignment, Client::numpy,
-                             ALLOCATOR_STREAM_DEFAULT);
+    return arena->reallocate(as_address(block), {n, kAlignment, kNumpy});
   });
 }
 
 /// The size can be wrong for arrays with a zero dimension, so ours goes by the arena's own record.
 void free(void*, void* block, size_t size) {
-  if (!free_if_ours(block, Client::numpy)) previous->free(previous->context, block, size);
+  if (!free_if_ours(block, kNumpy)) previous->free(previous->context, block, size);
 }
 
 Handler handler = {"allocator", 1, nullptr, allocate, allocate_zeroed, reallocate, free};

@@ -41,12 +41,14 @@ class Api {
   void* const* table_;
 };
 
+const Client kOnnxRuntime = client_named("onnxruntime");
+
 void* memory_info;
 
 void* allocate(void*, size_t size) {
   if (size == 0) return nullptr;
-  if (Arena* arena = arena_for(Client::onnxruntime)) {
-    return allocate_or_throw(*arena, size, Client::onnxruntime, "");
+  if (Arena* arena = arena_for(kOnnxRuntime)) {
+    return allocate_or_throw(*arena, size, kOnnxRuntime, "");
   }
   void* block;
   if (posix_memalign(&block, ALLOCATOR_MIN_ALIGNMENT, size) != 0) throw std::bad_alloc();
@@ -54,7 +56,7 @@ void* allocate(void*, size_t size) {
 }
 
 void free_block(void*, void* block) {
-  if (!free_if_ours(block, Client::onnxruntime)) std::free(block);
+  if (!free_if_ours(block, kOnnxRuntime)) std::free(block);
 }
 
 /// The layout of OrtAllocator. Later versions append functions, which we leave null.

@@ -16,8 +16,8 @@ namespace {
 /// The owner may be allocating at that moment, so only it lets go of the arenas that they led to.
 struct ThreadScope {
   Routes routes{};
-  /// For each client. The last is the one that its route leads to.
-  std::array<std::vector<std::shared_ptr<Arena>>, kClientNames.size()> held;
+  /// The arenas that each client's route has led to. The last is the present one.
+  std::array<std::vector<std::shared_ptr<Arena>>, kMostClients> held;
 };
 
 using SharedScope = std::shared_ptr<ThreadScope>;
@@ -30,9 +30,9 @@ thread_local struct OwnScope {
 }  // namespace
 
 void* allocate_or_throw(Arena& arena, size_t size, Client client, const char* preamble) {
-  uintptr_t address = 0;
-  if (!arena.try_allocate(size, ALLOCATOR_MIN_ALIGNMENT, client, address) &&
-      guarded([&] { address = arena.allocate(size, ALLOCATOR_MIN_ALIGNMENT, client); })) {
+  uintptr_t address = arena.try_allocate(size, ALLOCATOR_MIN_ALIGNMENT, client);
+  if (address == 0 &&
+      guarded([&] { address = arena.allocate({size, ALLOCATOR_MIN_ALIGNMENT, client}); })) {
     throw std::runtime_error(std::string(preamble) + kRefusalPrefix + allocator_last_error());
   }
   return as_pointer(address);
@@ -43,10 +43,15 @@ void* allocate_or_throw(Arena& arena, size_t size, Client client, const char* pr
 using namespace allocator::core;
 
 const char* allocator_private_client_name(uint32_t client) {
-  return client < kClientNames.size() ? kClientNames[client] : nullptr;
+  return name_of(static_cast<Client>(client));
+}
+
+allocator_status allocator_private_client_named(const char* name, uint32_t* client) {
+  return guarded([&] { *client = static_cast<uint32_t>(client_named(name)); });
 }
 
 allocator_status allocator_private_route(uint32_t clients) {
+  static_assert(kMostClients <= 32, "each client has a bit");
   return guarded([&] {
     Arena* arena = Registry::instance().default_arena(ALLOCATOR_CPU);
     for (size_t i = 0; i < process_routes.size(); ++i) {

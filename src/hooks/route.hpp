@@ -11,14 +11,15 @@
 
 namespace allocator::core {
 
-/// In every framework's form of our error, where allocator.is_out_of_memory() looks for it.
+/// Every framework's form of our error contains this, and allocator.is_out_of_memory() looks for
+/// it.
 constexpr const char* kRefusalPrefix = "allocator: out of memory: ";
 
 /// An arena or null, for each client.
-using Routes = std::array<std::atomic<Arena*>, kClientNames.size()>;
+using Routes = std::array<std::atomic<Arena*>, kMostClients>;
 
 inline Routes process_routes{};
-/// Null unless this thread is in a scope.
+/// This is null unless this thread is in a scope.
 inline ALLOCATOR_FAST_TLS const Routes* thread_routes = nullptr;
 
 inline Arena* arena_for(Client client) noexcept {
@@ -29,8 +30,8 @@ inline Arena* arena_for(Client client) noexcept {
   return process_routes[index].load(std::memory_order_acquire);
 }
 
-/// Frees a block in whichever arena it is from. False for memory that is not ours, such as what a
-/// framework allocated before it was hooked.
+/// Frees a block in whichever arena it is from. It returns false for memory that is not ours, such
+/// as what a framework allocated before it was hooked.
 ALLOCATOR_INLINE bool free_if_ours(void* block, Client client) noexcept {
   Span* span = AddressMap::find(as_address(block));
   if (ALLOCATOR_UNLIKELY(span == nullptr)) return false;
@@ -38,7 +39,7 @@ ALLOCATOR_INLINE bool free_if_ours(void* block, Client client) noexcept {
   return true;
 }
 
-/// For the C++ frameworks, which expect an exception: a std::runtime_error that starts with
+/// The C++ frameworks expect an exception, so this throws a std::runtime_error that starts with
 /// `preamble`. `size` is not zero.
 void* allocate_or_throw(Arena& arena, size_t size, Client client, const char* preamble);
 

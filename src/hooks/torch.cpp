@@ -18,6 +18,8 @@ using c10_abi::ReturnedDataPtr;
 /// Batch-size finders recognise exhaustion on the CPU by these words.
 constexpr const char* kPreamble = "DefaultCPUAllocator: can't allocate memory: ";
 
+const Client kTorch = client_named("torch");
+
 struct Torch {
   c10_abi::Allocator* previous;
   Deleter previous_deleter;
@@ -32,17 +34,17 @@ void free_block(void* block) {
   Span* span = AddressMap::find(as_address(block));
   if (span == nullptr) return torch.previous_deleter(block);
   torch.report_delete(torch.profiler, block);
-  Arena::free(*span, as_address(block), Client::torch);
+  Arena::free(*span, as_address(block), kTorch);
 }
 
 class ArenaAllocator final : public c10_abi::Allocator {
  public:
   ReturnedDataPtr allocate(size_t size) override {
-    Arena* arena = arena_for(Client::torch);
+    Arena* arena = arena_for(kTorch);
     if (arena == nullptr || size == 0) return torch.previous->allocate(size);
     void* block;
     try {
-      block = allocate_or_throw(*arena, size, Client::torch, kPreamble);
+      block = allocate_or_throw(*arena, size, kTorch, kPreamble);
     } catch (...) {
       torch.report_refusal(torch.profiler, size);
       throw;
@@ -87,7 +89,8 @@ void probe(void* library, c10_abi::Allocator* allocator) {
 
 void attach(const char* path) {
   using Getter = c10_abi::Allocator*();
-  static auto* const ours = new ArenaAllocator;  // storages point at it until the process is gone
+  // It is never destroyed, because storages point at it until the process ends.
+  static auto* const ours = new ArenaAllocator;
 
   void* library = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
   if (library == nullptr) reject(std::string(path) + " is not loaded");

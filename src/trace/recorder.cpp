@@ -43,7 +43,7 @@ void Recorder::attempt(Action action) noexcept {
   }
 }
 
-void Recorder::allocated(uintptr_t address, const Request& request, Client client) noexcept {
+void Recorder::allocated(uintptr_t address, const Request& request) noexcept {
   if (error_ != 0 || (!file_ && role_ != Role::worker)) return;
   attempt([&] {
     if (!file_) open();
@@ -55,7 +55,7 @@ void Recorder::allocated(uintptr_t address, const Request& request, Client clien
     add_field(request.size);
     request.alignment > ALLOCATOR_MIN_ALIGNMENT ? add_field(request.alignment)
                                                 : row_.push_back(',');
-    row_.append(kClientNames[static_cast<size_t>(client)]) += ',';
+    row_.append(name_of(request.client)) += ',';
     add_field(static_cast<uint64_t>(syscall(SYS_gettid)));
     add_field(as_address(request.stream));
     add_site();
@@ -65,7 +65,7 @@ void Recorder::allocated(uintptr_t address, const Request& request, Client clien
 
 void Recorder::freed(uintptr_t address) noexcept {
   const auto block = live_.extract(address);
-  if (block.empty()) return;  // older than the recording
+  if (block.empty()) return;  // The block is older than the recording.
   attempt([&] { write_upper(block.mapped()); });
   ++time_;
 }

@@ -4,7 +4,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "arena/observer.hpp"
+#include "arena/common/observer.hpp"
 #include "trace/row_file.hpp"
 
 namespace allocator::core {
@@ -24,7 +24,7 @@ class Recorder final : public Observer {
 
   Recorder(std::string path, Role role, DescribeSite describe_site);
 
-  void allocated(uintptr_t address, const Request& request, Client client) noexcept override;
+  void allocated(uintptr_t address, const Request& request) noexcept override;
   void freed(uintptr_t address) noexcept override;
   void forked() noexcept override;
 

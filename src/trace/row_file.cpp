@@ -12,7 +12,8 @@
 namespace allocator::core {
 namespace {
 
-/// A multiple of every page size. The window is two strides, so that a row can straddle them.
+/// A stride is a multiple of every page size. The window is two strides, so that a row can straddle
+/// them.
 constexpr size_t kStride = 64 * KiB;
 
 [[noreturn]] void fail() { throw std::system_error(errno, std::generic_category()); }
@@ -20,7 +21,7 @@ constexpr size_t kStride = 64 * KiB;
 }  // namespace
 
 RowFile::RowFile(const std::string& path) {
-  // Not truncated, which would kill any process that still has the old one mapped.
+  // We unlink an old file, because truncating it would kill any process that still maps it.
   unlink(path.c_str());
   descriptor_ = open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) fail();
@@ -48,7 +49,8 @@ void RowFile::finish() {
 }
 
 void RowFile::advance() {
-  // Written first, so that a full disk is an error here rather than a signal later.
+  // We write the padding before mapping it, so that a full disk is an error here rather than a
+  // signal later.
   write(padded_end_, std::string(kStride, '\n'));
   const uint64_t begin = saturating_subtract(padded_end_, kStride);
   void* window = mmap(nullptr, 2 * kStride, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_,

@@ -7,45 +7,32 @@ import sys
 import pytest
 from support import ROOT, run
 
+TIMELINES, BLOCKS = "stream/timelines", "stream/stream_allocator"
+
 #: A file, a pattern that occurs once in it, and what takes its place.
 MUTATIONS = {
-    "wait for an event": ("streams", r"backend_\.make_wait\(stream, mark\.event\.get\(\)\);", ""),
-    "wait with no event": ("streams", r"backend_\.synchronize\(kHost\);", ""),
-    "wait for the device": ("streams", r"backend_\.synchronize\(ALLOCATOR_STREAM_UNKNOWN\);", ""),
-    "query an event": (
-        "streams",
-        r"backend_\.has_passed\(lane\.marks\.front\(\)\.event\.get\(\)\)",
-        "true",
-    ),
-    "event of a stream": ("streams", r"add_mark\(lane, backend_\.record\(stream\)\);", ""),
-    "event of the device": ("streams", r"backend_\.record_all\(\)", "backend_.record(nullptr)"),
-    "tell streams apart": ("streams", r": real_id;", ": real_id * 0;"),
-    "record_stream": ("ordered_blocks", r"add_use\(block, std::move\(lane\), kUntilFreed\);", ";"),
-    "record a copy": ("ordered_blocks", r"add_use\(block, lane, streams_\.now\(\)\);", ""),
-    "stream of a free": ("ordered_blocks", r"add_use\(block, lane, now\);", ";"),
-    "note a free": ("ordered_blocks", r"last_free\.tick = now;", ""),
-    "note a late free": ("ordered_blocks", r"if \(at_home\) last_free\.tick = .*;", ""),
-    "follow copies": ("ordered_blocks", r"uses\.push_back\(use\);", ";"),
-    "follow the own stream": ("ordered_blocks", r"uses\.push_back\(\{block\.own\.lane, .*;", ""),
-    "withhold for the own stream": (
-        "ordered_blocks",
-        r"streams_\.has_passed\(block->own\)",
-        "true",
-    ),
-    "adopt only an idle pool": (
-        "ordered_blocks",
-        r"streams_\.has_passed\(pools_\[chosen\]\.last_free\)",
-        "true",
-    ),
-    "wait before moving pages": (
-        "ordered_blocks",
-        r"settle\(\);(?=\s+request\.is_device_idle)",
-        "",
-    ),
-    "wait before a trim": ("ordered_blocks", r"settle\(\);(?=\s+return heap_)", ""),
-    "wait before sharing a pool": ("ordered_blocks", r"settle\(\);(?=\s+chosen =)", ""),
-    "wait before a hoard goes": ("ordered_blocks", r"settle\(\);(?=\s+heap_\.release)", ""),
-    "wait for a download": ("transfer", r"arena\.order_after\(arrived->address, .*;", ""),
+    "wait for an event": (TIMELINES, r"backend_\.make_wait\(stream, event\..*;", ""),
+    "wait with no event": (TIMELINES, r"return synchronize\(\);", "return;"),
+    "wait for the device": (TIMELINES, r"backend_\.synchronize\(ALLOCATOR_STREAM_ALL\);", ""),
+    "query an event": (TIMELINES, r"backend_\.has_passed\(.*get\(\)\)", "true"),
+    "event of a stream": (TIMELINES, r"add_event\(timeline, backend_\.record\(stream\)\);", ""),
+    "event of the device": (TIMELINES, r"backend_\.record_all\(\)", "backend_.record(nullptr)"),
+    "tell streams apart": (TIMELINES, r": real_id;", ": real_id * 0;"),
+    "record_stream": (BLOCKS, r"add_use\(block, std::move\(timeline\), kUntilFreed\);", ";"),
+    "record a copy": (BLOCKS, r"add_use\(block, timeline, timelines_\.now\(\)\);", ""),
+    "stream of a free": (BLOCKS, r"add_use\(block, timeline, now\);", ";"),
+    "note a free": (BLOCKS, r"give_back\(block\.range, now\)", "give_back(block.range, 0)"),
+    "note a late free": (BLOCKS, r"in_order \? block->own\.tick : 0", "0"),
+    "follow copies": (BLOCKS, r"uses\.push_back\(use\);", ";"),
+    "follow the own stream": (BLOCKS, r"uses\.push_back\(\{block\.own\.timeline, .*;", ""),
+    "withhold for the own stream": (BLOCKS, r"timelines_\.has_passed\(block->own\)", "true"),
+    "withhold during a wait": (BLOCKS, r" && draining_threads_ == 0;", ";"),
+    "adopt only an idle pool": (BLOCKS, r"timelines_\.has_passed\(pool\.pending\(\)\)", "true"),
+    "wait before moving pages": (BLOCKS, r"drain_device\(\);(?=\s+request\.is_device_idle)", ""),
+    "wait before a trim": (BLOCKS, r"drain_device\(\);(?=\s+return release_)", ""),
+    "wait before sharing a pool": (BLOCKS, r"drain_device\(\);(?=\s+chosen =)", ""),
+    "wait before bounding growth": (BLOCKS, r"drain_device\(\);(?=\s+release_drained)", ""),
+    "wait for a download": ("transfer", r"arena\.order_after\(last->address, .*;", ""),
 }
 
 
@@ -62,7 +49,9 @@ def tree(tmp_path_factory):
 def status_of_stream_tests(tree):
     run("cmake", "--build", tree / "build", "--parallel", 2)
     shutil.copy(tree / "build/liballocator.so", tree / "allocator/lib")
-    files = (ROOT / f"tests/gpu/test_{name}.py" for name in ("streams", "copy", "gpu_hooks"))
+    files = (
+        ROOT / f"tests/gpu/test_{name}.py" for name in ("streams", "copy", "gpu_hooks", "waits")
+    )
     patience = "--timeout=20", "--timeout-method=thread"  # a mutant may spin in native code
     command = sys.executable, "-m", "pytest", "-x", "-k", "lazy", *patience, *files
     return run(*command, cwd=tree, env={"PYTHONPATH": str(tree)}, status=None).returncode

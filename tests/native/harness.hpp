@@ -12,7 +12,7 @@ constexpr bool kIsSanitized = true;
 constexpr bool kIsSanitized = false;
 #endif
 
-/// For the length of a long test, since a sanitizer makes it some ten times slower.
+/// Shortens a long test, since a sanitizer makes it some ten times slower.
 constexpr unsigned scaled(unsigned count, unsigned divisor = 10) {
   return kIsSanitized ? (count + divisor - 1) / divisor : count;
 }

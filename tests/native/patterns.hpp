@@ -53,12 +53,13 @@ struct Patterned {
     return range.empty() || (bytes[0] == 0 && std::memcmp(bytes, bytes + 1, range.size() - 1) == 0);
   }
 
-  /// Never zero, so that a lost page shows.
+  /// The pattern is never zero, so that a lost page shows.
   unsigned char expected(size_t offset) const {
     return static_cast<unsigned char>(((seed + offset) * 0x9e3779b97f4a7c15 >> 56) | 1);
   }
 
-  /// Unless every byte: both ends, every line of the first 16 KiB, and after that every stride.
+  /// A sampled block has its pattern at both ends, on every line of the first 16 KiB, and after
+  /// that every stride.
   template <typename Visit>
   void sample(size_t count, Visit visit) const {
     auto* bytes = reinterpret_cast<unsigned char*>(address);
@@ -68,7 +69,7 @@ struct Patterned {
   }
 };
 
-/// Spread evenly over the orders of magnitude below 2^bits, zero included.
+/// Sizes are spread evenly over the orders of magnitude below 2^bits, zero included.
 inline size_t random_size(std::mt19937_64& random, unsigned bits) {
   return random() % (size_t{1} << (1 + random() % bits));
 }

@@ -47,7 +47,7 @@ TEST(devices_round_trip_through_dlpack_codes) {
 TEST(bad_arguments_are_named_and_change_nothing) {
   const Arena arena;
   allocator_arena* handle = arena.handle();
-  arena.allocate(64);  // so that the cached path sees them too
+  arena.allocate(64);  // With a block in the cache, the fast path sees the bad arguments too.
   int mark;
   void* block = &mark;
   char name[ALLOCATOR_DEVICE_NAME_SIZE];

@@ -24,7 +24,7 @@ class FlawedBackend final : public HostBackend {
 
   Capabilities capabilities() const noexcept override {
     Capabilities found = HostBackend::capabilities();
-    if (flaw_ == Flaw::no_moves) found.max_displaced_pages = 0;
+    if (flaw_ == Flaw::no_moves) found.max_remapped_pages = 0;
     found.scarce_addresses = flaw_ == Flaw::scarce_addresses;
     return found;
   }
@@ -54,7 +54,7 @@ class FlawedBackend final : public HostBackend {
     return now;
   }
 
-  /// As if another thread had mapped the hole: any further touch is fatal.
+  /// Acts as if another thread had mapped the hole: any further touch is fatal.
   static Remap lose(Interval addresses) {
     mmap(as_pointer(addresses.begin), addresses.size(), PROT_NONE,
          MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
@@ -106,9 +106,10 @@ class Model {
     if (action == 0) {
       arena_->trim();
     } else if (action < 70 || blocks_.empty()) {
-      add({arena_->allocate(size, alignment, Client::direct), size}, alignment);
+      add({arena_->allocate({size, alignment}), size}, alignment);
     } else if (action < 90) {
-      const Patterned block{arena_->allocate_zeroed(size, alignment, Client::torch, nullptr), size};
+      const Patterned block{
+          arena_->allocate({size, alignment, client_named("zeros"), nullptr, true}), size};
       CHECK(block.is_zero());
       add(block, alignment);
     } else if (action < 115) {
@@ -123,7 +124,7 @@ class Model {
     Patterned block = remove_one();
     if (random_() % 2) size += block.size % (16 * MiB);
     try {
-      block.address = arena_->reallocate(block.address, size, alignment, Client::numpy, nullptr);
+      block.address = arena_->reallocate(block.address, {size, alignment, client_named("growth")});
     } catch (const Error&) {
       CHECK(block.is_intact());
       add(block, 64);
@@ -131,7 +132,7 @@ class Model {
     }
     CHECK(block.is_intact(size));
     add({block.address, size}, alignment);
-    peak_is_exact_ = false;  // a copy counts twice for a moment
+    peak_is_exact_ = false;  // A copy counts twice for a moment.
   }
 
   void add(Patterned block, size_t alignment) {
@@ -200,7 +201,7 @@ Totals run_seeds(Flaw flaw, unsigned seeds, int steps, bool debug = false) {
   return totals;
 }
 
-bool system_moves_pages() { return HostBackend().capabilities().max_displaced_pages != 0; }
+bool system_moves_pages() { return HostBackend().capabilities().max_remapped_pages != 0; }
 
 }  // namespace
 

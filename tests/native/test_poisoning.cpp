@@ -89,7 +89,7 @@ TEST(a_block_that_moves_leaves_poison_behind) {
 
 TEST(addresses_go_back_to_the_system_unpoisoned) {
   void* block = Arena().allocate(8 * MiB).data();
-  CHECK(msync(block, 1, MS_ASYNC) != 0);  // not mapped any more
+  CHECK(msync(block, 1, MS_ASYNC) != 0);  // The block is no longer mapped.
   CHECK(__asan_region_is_poisoned(block, 8 * MiB + 65536) == nullptr);
 }
 

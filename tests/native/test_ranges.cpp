@@ -2,8 +2,8 @@
 #include <random>
 #include <vector>
 
-#include "arena/ranges.hpp"
-#include "arena/size_classes.hpp"
+#include "arena/heap/ranges.hpp"
+#include "arena/host/size_classes.hpp"
 #include "harness.hpp"
 
 using namespace allocator::core;
@@ -39,7 +39,7 @@ TEST(ranges_place_exactly_as_a_plain_best_fit) {
     std::vector<Range*> live;
     std::map<uintptr_t, size_t> model;
     for (int step = 0; step < 5000; ++step) {
-      // Few distinct sizes on odd seeds, so that bins hold deep trees.
+      // Odd seeds have few distinct sizes, so that bins hold deep trees.
       const size_t size = 64 * (1 + random() % (seed % 2 ? 4 : 2000));
       const size_t action = live.empty() ? 0 : random() % 10;
       if (action < 5) {

@@ -70,7 +70,7 @@ TEST(a_registered_kind_is_a_device_with_an_arena_and_copies) {
   {
     const allocator::Arena arena(device);
     allocator::Buffer buffer = arena.allocate(6);
-    arena.allocate(0);  // which must not be taken for the block at 2 MiB
+    arena.allocate(0);  // Its address must not be mistaken for the block at 2 MiB.
     allocator::check(allocator_copy(device, buffer.data(), ALLOCATOR_CPU, "hello", 6, nullptr));
     buffer.resize(3 * kMiB);
     char text[6];

@@ -19,7 +19,7 @@ using namespace allocator::core;
 
 namespace {
 
-/// Blocks lie on a shelf that all threads share, so most are freed by another than their maker.
+/// All threads share one table of blocks, so most blocks are freed by another thread.
 class Stress {
  public:
   explicit Stress(uint64_t limit) : limit_(limit) {
@@ -176,7 +176,7 @@ TEST(threads_share_an_arena_that_follows_stream_order) {
         allocator::check(record(arena.handle(), address, stream()));
         // The arena lets go of its lock while this waits.
         allocator::check(allocator_order_after(arena.handle(), address, ALLOCATOR_STREAM_OWN,
-                                               ALLOCATOR_STREAM_UNKNOWN));
+                                               ALLOCATOR_STREAM_HOST));
         if (step % 200 == 0) arena.trim();
       }
       for (const Patterned& block : blocks) {

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kNothingFailed = 77;
 
-/// Null if memory is lacking.
+/// Returns null if memory is lacking.
 allocator_arena* try_to_create(std::string_view subject) {
   allocator_arena* arena = nullptr;
   if (subject == "region") {
@@ -31,9 +31,9 @@ allocator_arena* try_to_create(std::string_view subject) {
   }
   allocator_arena_options options = ALLOCATOR_ARENA_OPTIONS_INIT;
   options.limit = Job::kLimit;
-  options.idle_delay = 3600;  // starts the idle thread, but keeps its calls out of the count
+  options.idle_delay = 3600;  // The purge thread starts, but makes no call that would be counted.
   options.debug = subject == "debug";
-  // Whichever is quicker. Pages move all the same, and only a debug arena writes all of a block.
+  // Huge pages are quicker only for a debug arena, which writes all of a block. Pages move anyway.
   options.huge_pages = options.debug;
   succeeded(allocator_arena_create(ALLOCATOR_DEVICE(kind, 0), &options, &arena));
   return arena;

@@ -119,7 +119,8 @@ void* __wrap_aligned_alloc(size_t alignment, size_t size) {
 char* __wrap_strdup(const char* text) { return fails("malloc") ? nullptr : __real_strdup(text); }
 }
 
-// Replaced rather than wrapped, to reach the calls that the standard library makes for us.
+// These are replaced rather than wrapped, to reach the calls that the standard library makes for
+// us.
 void* operator new(size_t size, std::align_val_t alignment) {
   void* memory = nullptr;
   if (fails("malloc") || posix_memalign(&memory, static_cast<size_t>(alignment), size) != 0)

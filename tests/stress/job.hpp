@@ -32,7 +32,7 @@ class Job {
     reallocate_every_way();
     leave_survivors();
     fork_and_free();
-    for (size_t i = 40; i < 44; ++i) allocate(i, 30 * MiB, 0, false);  // into the limit
+    for (size_t i = 40; i < 44; ++i) allocate(i, 30 * MiB, 0, false);  // These run into the limit.
     for (size_t i = 40; i < 44; ++i) free(i);
     allocate(40, 33 * MiB, 0, true);
     allocate(41, 5, 2 * MiB, false);
@@ -112,7 +112,7 @@ class Job {
     free(21);
   }
 
-  /// Only arenas of other memory than the host's pay them any attention.
+  /// The host's arena ignores streams, but the others follow them.
   allocator_stream next_stream() { return allocator::core::as_pointer(++calls_ % 3); }
 
   void allocate(size_t index, size_t size, size_t alignment, bool zeroed) {
@@ -122,7 +122,8 @@ class Job {
     const auto call = zeroed ? allocator_allocate_zeroed : allocator_allocate;
     if (succeeded(call(arena_, size, alignment, stream, &pointer))) {
       blocks_[index] = {allocator::core::as_address(pointer), size, calls_};
-      blocks_[index].stride = size < 16 * MiB ? 64 * KiB : 1 * MiB;  // faults are most of the cost
+      // A wide stride saves page faults, which are most of the cost.
+      blocks_[index].stride = size < 16 * MiB ? 64 * KiB : 1 * MiB;
       CHECK(!zeroed || blocks_[index].is_zero());
       blocks_[index].write();
       if (index % 4 == 0) succeeded(allocator_record_stream(arena_, pointer, next_stream()));

@@ -20,7 +20,7 @@ namespace {
 constexpr size_t kThreads = 32;
 constexpr uint64_t kLooseLimit = 768 * MiB;
 
-/// With a small stack, and patiently, since addresses may be scarce.
+/// Starts a thread with a small stack, and retries, since addresses may be scarce.
 template <typename Work>
 pthread_t start_thread(Work& work) {
   pthread_attr_t attributes;
@@ -113,7 +113,7 @@ class Stress {
       for (uint64_t batches = 1 + life / 8 % (round_ / kThreads / kBatch + 1); batches--;) {
         const uint64_t before = worker.counts.operations;
         for (uint64_t i = 0; i < kBatch; ++i) worker.step();
-        // Relaxed, or ThreadSanitizer would take it to order the threads.
+        // The access is relaxed, or ThreadSanitizer would take it to order the threads.
         passed_.fetch_add(worker.counts.operations - before, std::memory_order_relaxed);
       }
       worker.finish();
@@ -129,7 +129,7 @@ class Stress {
     for (const uint64_t goal = passed() + operations; passed() < goal;) usleep(500);
   }
 
-  /// To a little above what the live blocks take, unless they grow meanwhile.
+  /// Lowers the limit to a little above what the live blocks take, unless they grow meanwhile.
   bool tighten_limit() {
     for (int tries = 0; tries < 10; ++tries) {
       arena_.trim();
@@ -169,7 +169,7 @@ class Stress {
     alarm(300);
     for (Place& place : shelf_) {
       if (place.mutex.try_lock()) parent.free(place.block);
-      new (&place) Place;  // its holder, if any, was left behind
+      new (&place) Place;  // The thread that held its lock does not exist in the child.
     }
     for (int i = 0; i < 2000; ++i) parent.step();
     parent.finish();
@@ -187,7 +187,7 @@ class Stress {
   }
 
   const uint64_t seed_;
-  /// Operations in each.
+  /// Each round has this many operations.
   const uint64_t round_;
   const uint64_t rounds_;
   std::mt19937_64 random_;
@@ -209,7 +209,7 @@ class Stress {
 
 int main(int argc, char** argv) {
   CHECK(argc == 4);
-  // Or glibc's 64 MiB for each thread would leave the arena nothing under `ulimit -v`.
+  // Otherwise glibc's 64 MiB for each thread would leave the arena nothing under `ulimit -v`.
   if (!kIsSanitized) mallopt(M_ARENA_MAX, 1);
   Stress stress(std::stoull(argv[1]), std::stoull(argv[2]), std::stoull(argv[3]));
   stress.run();

@@ -15,7 +15,7 @@ struct Block : Patterned {
   void* pointer() const { return allocator::core::as_pointer(address); }
 };
 
-/// Where threads swap blocks.
+/// Threads exchange blocks here.
 struct Place {
   std::mutex mutex;
   Block block;
@@ -94,7 +94,7 @@ class Worker {
   Counts counts;
 
  private:
-  /// Mostly small, or the time would all go to the kernel's clearing of pages.
+  /// Sizes are mostly small, or the time would all go to the kernel's clearing of pages.
   size_t choose_size() {
     const uint64_t kind = random_() % 4096;
     if (kind == 0) return 1 + random_() % (size_t{2} << 20 << random_() % 4);

@@ -11,7 +11,7 @@ from allocator.training._tensor import Array
 
 FEATURE_NAMES = ("x", "input", "inputs", "features", "data", "images")
 TARGET_NAMES = ("y", "target", "targets", "label", "labels")
-#: The endings of names in a file that is split already. Of the held-out ones the first found holds.
+#: Names end like this in a file that is split already. The first held-out ending found is used.
 TRAINING_PART, HELD_OUT_PARTS = "_train", ("_validation", "_valid", "_val", "_test")
 
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError

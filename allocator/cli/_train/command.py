@@ -40,7 +40,7 @@ def train(arguments: argparse.Namespace) -> int:
         _check_destinations(arguments, model, output, checkpoints.path)
     task = read_task(model.graph, arguments)
     trainer = _trainer(arguments, model, task, optimizer)
-    del model  # the trainer frees the weights that were read, once it has its own
+    del model  # The trainer can then free the weights that were read, once it has its own.
     explanation = _rehearse(trainer, task)
     if arguments.explain:
         figures = task_figures(task) | explanation_figures(explanation)
@@ -74,7 +74,8 @@ def train(arguments: argparse.Namespace) -> int:
         _tell(f"{error}; the model was not saved")
     else:
         trainer.save(output)
-        if arguments.resume and not checkpoints.each_epoch:  # it only bridged an interruption
+        # The checkpoint served only to resume after an interruption.
+        if arguments.resume and not checkpoints.each_epoch:
             checkpoints.path.unlink(missing_ok=True)
         print(f"Saved {output}", file=lines)
     if arguments.json:

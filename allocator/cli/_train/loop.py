@@ -18,7 +18,7 @@ from allocator.training import Trainer
 from allocator.training._losses import IGNORED_LABEL, TARGET
 from allocator.training._tensor import Array
 
-#: Of `Record`. A release that changes it must go on reading the earlier ones.
+#: This is the version of `Record`. A release that changes it must go on reading the earlier ones.
 _VERSION = 1
 
 
@@ -47,7 +47,7 @@ class Record:
 @dataclass(frozen=True)
 class Checkpoints:
     path: Path
-    #: False if one is written only when training is stopped.
+    #: This is False if a checkpoint is written only when training is stopped.
     each_epoch: bool
     every: int | None
 
@@ -131,7 +131,7 @@ class Loop:
                 hits = _hits(outputs[task.output], feeds[TARGET])
                 right, labelled = right + int(hits.sum()), labelled + hits.size
         loss = loss_sum / batches.row_count
-        figures = {"validation_loss": loss if math.isfinite(loss) else None}  # JSON has no NaN
+        figures = {"validation_loss": loss if math.isfinite(loss) else None}  # JSON has no NaN.
         return figures | ({"validation_accuracy": right / labelled} if labelled else {})
 
     def _save(self) -> None:

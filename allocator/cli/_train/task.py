@@ -16,7 +16,7 @@ from allocator.training._losses import TARGET
 from allocator.training._tensor import Array
 
 LossName: TypeAlias = Literal["cross_entropy", "mse", "model"]
-#: None for an axis of any length, or for a shape that is not declared.
+#: None stands for an axis of any length, or for a shape that is not declared.
 Lengths: TypeAlias = list[int | None] | None
 
 _BATCH_SIZE = 32

@@ -1,0 +1,384 @@
+#include "arena/heap/pages.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "base/sanitizers.hpp"
+
+namespace allocator::core {
+namespace {
+
+/// This much may be idle at the peak, so that a steady loop does not release and fault fine pages
+/// for nothing. Huge pages need none: moving one costs a tenth of writing it.
+constexpr size_t kSlack = 1 * MiB;
+
+/// Below this, one barely used huge page would show in the process's size.
+constexpr size_t kTinyArena = 4 * MiB;
+
+/// A huge block may never be written, and the pages moved into it would be lost to the others.
+constexpr size_t kMostMovedIntoBlock = 128 * MiB;
+
+/// Zeroed blocks from this size on take fresh pages, which cost nothing until they are touched.
+constexpr size_t kFreshZeros = 32 * MiB;
+
+/// This counts over all arenas, since the system limits the mappings of the whole process.
+std::atomic<size_t> remapped_pages{0};
+
+/// Includes a little of the readable margin, so that ASan sees an overrun of the last block.
+Interval to_open_end(const Region& region, uintptr_t from) { return {from, region.open_end + KiB}; }
+
+constexpr auto is_unbacked = [](const PageBits& bits) { return ~bits.backed; };
+
+}  // namespace
+
+Pages::~Pages() {
+  while (!regions_.empty()) remove_region(regions_.back().get());
+}
+
+Region* Pages::add_region(size_t size, size_t needed, Zone zone) {
+  capabilities_ = backend_.capabilities();
+  regions_.reserve(regions_.size() + 1);
+  const uintptr_t begin = backend_.reserve(size);
+  if (begin == 0) return nullptr;
+  const Interval addresses{begin, begin + size};
+  // We open the region first, so that the system refuses an absurd size before we build tables for
+  // it.
+  if ((has_pages() && addresses.end > kAddressSpace) || !backend_.open({begin, begin + needed})) {
+    backend_.unreserve(addresses);
+    return nullptr;
+  }
+  try {
+    const size_t page_size = zone == Zone::fine ? capabilities_.fine_page : kHugePage;
+    regions_.push_back(std::make_unique<Region>(addresses, zone, page_size));
+  } catch (...) {
+    backend_.unreserve(addresses);
+    throw;
+  }
+  Region& region = *regions_.back();
+  region.open_end = has_pages() ? begin + needed : begin;
+  whole_bytes_ += has_pages() ? 0 : size;
+  peak_reserved_ = std::max(peak_reserved_, reserved_bytes());
+  advise(region, addresses);
+  if (has_host_pages()) {
+    asan::poison(to_open_end(region, begin));
+    asan::search_for_pointers(addresses, true);
+  }
+  return &region;
+}
+
+Region* Pages::add_given_region(Interval addresses) {
+  regions_.push_back(std::make_unique<Region>(addresses, Zone::large, kHugePage));
+  regions_.back()->given = true;
+  peak_reserved_ = whole_bytes_ = limit_ = addresses.size();
+  return regions_.back().get();
+}
+
+void Pages::remove_region(Region* region) noexcept {
+  const Interval addresses = detach_region(region);
+  if (!addresses.empty()) backend_.unreserve(addresses);
+}
+
+Interval Pages::detach_region(Region* region) noexcept {
+  if (has_host_pages()) {
+    asan::unpoison(to_open_end(*region, region->addresses.begin));
+    asan::search_for_pointers(region->addresses, false);
+  }
+  region->for_each_run(
+      region->open_pages(), [](const PageBits& bits) { return bits.backed; },
+      [&](Interval run) {
+        if (region->damaged) backend_.unmap(region->addresses_of(run));
+        released_ += forget(*region, run);
+      });
+  remapped_pages -= region->count(&PageBits::remapped, region->open_pages());
+  if (!has_pages()) {
+    whole_bytes_ -= region->addresses.size();
+    released_ += region->addresses.size();
+  }
+  const Interval addresses = region->damaged || region->given ? Interval{} : region->addresses;
+  regions_.erase(std::find_if(regions_.begin(), regions_.end(),
+                              [&](const auto& owned) { return owned.get() == region; }));
+  return addresses;
+}
+
+Result<Interval> Pages::occupy(Region& region, Interval addresses,
+                               const RangeRequest& request) noexcept {
+  ALLOCATOR_ASSERT(!addresses.empty() && region.addresses.contains(addresses));
+  if (!has_pages()) return Interval{};
+  const Interval pages = region.pages_touched(addresses);
+  if (!use(region, pages)) {
+    if (!recommit_parts(region, addresses)) return Refusal::limit;
+    if (const Refusal refusal = back(region, pages, request); refusal != Refusal::none)
+      return refusal;
+  }
+  const Interval zeros = zeros_.within(addresses);
+  if (!zeros.empty()) zeros_.begin = addresses.end;
+  return zeros;
+}
+
+void Pages::vacate(Region& region, Interval addresses, Interval hole) noexcept {
+  ALLOCATOR_ASSERT(hole.contains(addresses));
+  if (!has_pages()) return;
+  const Interval touched = region.pages_touched(addresses);
+  const Interval pages = touched.within(region.pages_within(hole));
+  region.clear(&PageBits::aged, touched);
+  totals(region).used -= region.count(&PageBits::used, pages) * region.page_size;
+  region.clear(&PageBits::used, pages);
+  if (totals(region).shared == 0 && decommitted_parts_.empty()) return;
+  region.for_each_run(
+      pages, [](const PageBits& bits) { return bits.shared | bits.partial; },
+      [&](Interval run) { release(region, run); });
+}
+
+bool Pages::move_block_pages(Region& source, Interval from, Region& target, uintptr_t to) noexcept {
+  const Interval old_pages = source.pages_within(from);
+  const Interval new_pages = target.pages_within({to, to + from.size()});
+  if (!open(target, to + from.size())) return false;
+  size_t done = 0;
+  while (done < old_pages.size() &&
+         move(source, old_pages.begin + done, target, new_pages.begin + done)) {
+    ++done;
+  }
+  if (done == old_pages.size()) return use(target, new_pages);
+
+  // We copy the pages back, because a move that failed once may fail again and lose its target.
+  const Interval emptied{old_pages.begin, old_pages.begin + done};
+  const Interval filled{new_pages.begin, new_pages.begin + done};
+  backend_.map(source.addresses_of(emptied));
+  asan::unpoison(target.addresses_of(filled));
+  backend_.copy(from.begin, to, done * kHugePage, ALLOCATOR_STREAM_DEFAULT);
+  asan::poison(target.addresses_of(filled));
+  release(target, filled);
+  source.set(&PageBits::backed, emptied);
+  huge_.backed += done * kHugePage;
+  return false;
+}
+
+void Pages::release_idle(bool only_aged) noexcept {
+  const uint64_t any_age = only_aged ? 0 : ~uint64_t{0};
+  for (const auto& owned : regions_) {
+    Region& region = *owned;
+    const Interval pages = region.open_pages();
+    region.for_each_run(
+        pages, [&](const PageBits& bits) { return bits.idle() & (bits.aged | any_age); },
+        [&](Interval run) { release(region, run); });
+    region.for_each_run(
+        pages, [](const PageBits& bits) { return bits.remapped & ~bits.backed & ~bits.used; },
+        [&](Interval run) { renew(region, run); });
+    region.for_each_word(pages, [](PageBits& bits, uint64_t) { bits.aged = bits.backed; });
+  }
+  ceiling_ = std::min(ceiling_, reserved_bytes() + kSlack);
+}
+
+void Pages::mark_shared() noexcept {
+  for (const auto& region : regions_) {
+    region->for_each_word(region->open_pages(),
+                          [](PageBits& bits, uint64_t) { bits.shared = bits.used; });
+  }
+  fine_.shared = fine_.used;
+  huge_.shared = huge_.used;
+}
+
+bool Pages::can_move(size_t count) const noexcept {
+  return !move_failed_ && remapped_pages + count <= backend_.capabilities().max_remapped_pages;
+}
+
+bool Pages::stays_tiny_with(size_t size) const noexcept {
+  return huge_.backed == huge_.shared && fine_.used + size <= fine_.shared + kTinyArena;
+}
+
+void Pages::set_huge_pages(bool enabled) noexcept {
+  huge_pages_ = enabled;
+  for (const auto& region : regions_) advise(*region, region->addresses);
+}
+
+bool Pages::is_consistent() const noexcept {
+  size_t backed = 0, used = 0, partial = 0;
+  for (const auto& region : regions_) {
+    if (!Ranges::is_consistent(region->first_range, region->addresses)) return false;
+    if (!has_pages()) continue;
+    backed += region->count(&PageBits::backed, region->open_pages()) * region->page_size;
+    used += region->count(&PageBits::used, region->open_pages()) * region->page_size;
+    partial += region->count(&PageBits::partial, region->open_pages());
+    for (const Range* range = region->first_range; range != nullptr; range = range->after) {
+      const Interval pages = range->is_hole ? region->pages_within(range->addresses())
+                                            : region->pages_touched(range->addresses());
+      const size_t expected = range->is_hole ? 0 : pages.size();
+      if (region->count(&PageBits::used, pages) != expected) return false;
+      if (!range->is_hole && region->count(&PageBits::backed, pages) != expected) return false;
+    }
+  }
+  return backed == fine_.backed + huge_.backed && used == fine_.used + huge_.used &&
+         partial == decommitted_parts_.size();
+}
+
+/// Marks `pages` as used, and returns whether all of them are wholly backed already.
+bool Pages::use(Region& region, Interval pages) noexcept {
+  // Only the pages at the two ends can hold another block too.
+  const size_t used_before = region.test(&PageBits::used, pages.begin) +
+                             (pages.size() > 1 && region.test(&PageBits::used, pages.end - 1));
+  totals(region).used += (pages.size() - used_before) * region.page_size;
+  uint64_t unbacked = 0;
+  region.for_each_word(pages, [&](PageBits& bits, uint64_t mask) {
+    bits.used |= mask;
+    bits.aged &= ~mask;
+    unbacked |= (~bits.backed | bits.partial) & mask;
+  });
+  return unbacked == 0;
+}
+
+bool Pages::open(Region& region, uintptr_t end) noexcept {
+  end = align_up(end, kHugePage);
+  if (end <= region.open_end) return true;
+  if (!backend_.open({region.open_end, end})) return false;
+  const uintptr_t old_end = std::exchange(region.open_end, end);
+  if (has_host_pages()) asan::poison(to_open_end(region, old_end));
+  return true;
+}
+
+void Pages::advise(const Region& region, Interval addresses) noexcept {
+  if (!region.damaged) backend_.advise(addresses, huge_pages_ && region.zone != Zone::fine);
+}
+
+Refusal Pages::back(Region& region, Interval pages, const RangeRequest& request) noexcept {
+  const auto total_when_backed = [&] {
+    const size_t missing = pages.size() - region.count(&PageBits::backed, pages);
+    return reserved_bytes() + missing * region.page_size;
+  };
+  const size_t total = total_when_backed();
+  if (total == reserved_bytes()) return Refusal::none;  // The pages were only partial.
+  const size_t needed = used_bytes() + kSlack;
+  if (used_bytes() > limit_) return Refusal::limit;
+  // A device keeps all its pages up to the limit: recycling one means waiting for its work.
+  const bool on_device = capabilities_.placement == Placement::device_pages;
+  if (request.effort == Effort::reuse && (on_device || std::min(needed, total) > ceiling_)) {
+    return Refusal::would_grow;
+  }
+  if (on_device && total > limit_ && !request.is_device_idle) return Refusal::limit;
+  if (!open(region, region.address_of(pages.end))) return Refusal::system;
+
+  size_t allowed = std::max(ceiling_, needed);
+  if (total > allowed && (on_device || !recycling_.has_credit())) allowed = total;
+  if (const size_t excess = saturating_subtract(total, std::min(allowed, limit_))) {
+    recycling_.spend([&] { recycle(excess, region, pages, request); });
+  }
+  if (region.damaged) return Refusal::system;
+  if (total_when_backed() > limit_) return Refusal::limit;
+
+  bool mapped = true;
+  region.for_each_run(pages, is_unbacked,
+                      [&](Interval run) { mapped = mapped && map(region, run); });
+  if (!mapped) return Refusal::system;
+  ceiling_ = allowed;
+  ALLOCATOR_ASSERT(reserved_bytes() <= limit_);
+  return Refusal::none;
+}
+
+/// Takes `bytes` of idle pages out of the total: by moving them into `pages` if it can.
+void Pages::recycle(size_t bytes, Region& region, Interval pages,
+                    const RangeRequest& request) noexcept {
+  if (region.zone != Zone::fine && !(request.zeroed && request.size >= kFreshZeros)) {
+    const size_t most = align_up(std::min(bytes, kMostMovedIntoBlock), kHugePage) / kHugePage;
+    bytes = saturating_subtract(bytes, move_idle_into(region, pages, most) * kHugePage);
+  }
+  const size_t goal = saturating_subtract(reserved_bytes(), bytes);
+  for (const bool fine : {false, true}) {  // Huge pages are cheaper to fault in again.
+    for (auto owned = regions_.rbegin(); owned != regions_.rend(); ++owned) {
+      Region& donor = **owned;
+      if ((donor.zone == Zone::fine) != fine) continue;
+      for (size_t end = donor.open_pages().end; reserved_bytes() > goal && end > 0;) {
+        const size_t count = align_up(reserved_bytes() - goal, donor.page_size) / donor.page_size;
+        const Interval run = donor.last_idle_run(end, count);
+        if (!run.empty()) release(donor, run);
+        end = run.begin;
+      }
+    }
+  }
+}
+
+/// Best fit turns to the ends of the newest regions last, so those give their pages first.
+size_t Pages::move_idle_into(Region& region, Interval pages, size_t most) noexcept {
+  if (!can_move(most)) return 0;
+  size_t count = 0;
+  for (auto owned = regions_.rbegin(); owned != regions_.rend(); ++owned) {
+    Region& donor = **owned;
+    if (donor.zone == Zone::fine) continue;
+    for (Interval idle{donor.open_pages().end, 0}; count < most; ++count) {
+      idle = donor.last_idle_run(idle.begin, 1);
+      if (idle.empty()) break;
+      // A partial page is still backed only if the system has refused to take it.
+      if (donor.test(&PageBits::partial, idle.begin)) return count;
+      pages.begin = region.first_run(pages, is_unbacked).begin;
+      if (pages.empty() || !move(donor, idle.begin, region, pages.begin)) return count;
+    }
+  }
+  return count;
+}
+
+bool Pages::move(Region& source, size_t from, Region& target, size_t to) noexcept {
+  ALLOCATOR_ASSERT(source.test(&PageBits::backed, from) && source.page_size == target.page_size);
+  const Interval page{to, to + 1};
+  const Remap outcome = backend_.move(source.address_of(from), target.address_of(to));
+  if (outcome != Remap::done) {
+    move_failed_ = true;
+    if (outcome == Remap::lost) {
+      target.damaged = true;
+      forget(target, page);
+    }
+    advise(target, target.addresses_of(page));
+    return false;
+  }
+  forget(source, {from, from + 1});
+  forget(target, page);
+  target.set(&PageBits::backed, page);
+  huge_.backed += kHugePage;
+  moved_ += kHugePage;
+  mark_remapped(target, to);
+  return true;
+}
+
+void Pages::mark_remapped(Region& region, size_t page) noexcept {
+  if (!has_host_pages()) return;
+  if (!region.test(&PageBits::remapped, page)) ++remapped_pages;
+  region.set(&PageBits::remapped, {page, page + 1});
+}
+
+bool Pages::map(Region& region, Interval pages) noexcept {
+  const Interval addresses = region.addresses_of(pages);
+  if (!backend_.map(addresses)) return false;
+  region.set(&PageBits::backed, pages);
+  totals(region).backed += addresses.size();
+  peak_reserved_ = std::max(peak_reserved_, reserved_bytes());
+  if (capabilities_.maps_zeros) {
+    zeros_ = {zeros_.end == addresses.begin && !zeros_.empty() ? zeros_.begin : addresses.begin,
+              addresses.end};
+  }
+  return true;
+}
+
+/// Pages that the system will not take, such as locked ones, stay backed: they are not zero.
+void Pages::release(Region& region, Interval pages) noexcept {
+  ALLOCATOR_ASSERT_EXPENSIVE(region.count(&PageBits::used, pages) == 0);
+  if (pages.empty() || !backend_.unmap(region.addresses_of(pages))) return;
+  released_ += forget(region, pages);
+}
+
+size_t Pages::forget(Region& region, Interval pages) noexcept {
+  const size_t backed = region.count(&PageBits::backed, pages) * region.page_size;
+  totals(region).backed -= backed;
+  totals(region).shared -= region.count(&PageBits::shared, pages) * region.page_size;
+  region.clear(&PageBits::backed, pages);
+  region.clear(&PageBits::shared, pages);
+  if (!zeros_.within(region.addresses_of(pages)).empty()) zeros_ = {};
+  return backed - forget_partial(region, pages);
+}
+
+void Pages::renew(Region& region, Interval pages) noexcept {
+  if (region.damaged) return;
+  region.damaged = backend_.renew(region.addresses_of(pages)) == Remap::lost;
+  advise(region, region.addresses_of(pages));
+  region.clear(&PageBits::remapped, pages);
+  remapped_pages -= pages.size();
+}
+
+}  // namespace allocator::core

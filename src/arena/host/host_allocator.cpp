@@ -1,0 +1,273 @@
+#include "arena/host/host_allocator.hpp"
+
+#include <algorithm>
+#include <new>
+
+#include "base/sanitizers.hpp"
+
+namespace allocator::core {
+namespace {
+
+/// A smaller arena is not worth a purge thread: a second thread slows all of a process's mutexes.
+constexpr size_t kLeastPurged = 1 * MiB;
+
+}  // namespace
+
+HostAllocator::HostAllocator(Arena* arena, ArenaState& state, bool debug, double idle_delay)
+    : arena_(arena),
+      state_(state),
+      heap_(state.heap),
+      blocks_(arena, heap_),
+      debugger_(debug ? std::make_unique<Debugger>(blocks_, state.faults) : nullptr),
+      caching_(!debug && ThreadCaches::are_supported()),
+      idle_delay_(idle_delay) {}
+
+Result<Allocation> HostAllocator::allocate(const Request& request) {
+  ALLOCATOR_ASSERT(state_.lock.is_held());
+  Request padded = request;
+  if (debugger_ != nullptr) padded.size += Debugger::kGuard;
+
+  const unsigned size_class = class_for(padded.size, padded.alignment);
+  ThreadCache* cache = own_cache(size_class != kUncached);
+  FreeBlock block{cache != nullptr ? cache->take(size_class, padded.alignment) : Slot{}};
+  if (block.slot.record == nullptr) {
+    const Result<FreeBlock> taken = take(padded, cache != nullptr ? cache->shard() : 0);
+    if (!taken) return taken.refusal();
+    block = *taken;
+    if (cache != nullptr) cache->refill(size_class, blocks_);
+  }
+  const uintptr_t address = block.slot.address;
+  if (debugger_ != nullptr) {
+    try {
+      debugger_->watch(address, request.size, request.client);
+    } catch (...) {
+      blocks_.give_back(address);
+      throw;
+    }
+  }
+  ALLOCATOR_ASSERT(!block.slot.record->is_live());
+  *block.slot.record = Record::live(request.client, request.size);
+  asan::unpoison({address, address + request.size});
+  return Allocation{address, block.zeros};
+}
+
+/// Tries with more and more effort. A refusal leaves nothing idle in the arena.
+Result<FreeBlock> HostAllocator::take(const Request& request, unsigned shard) {
+  const auto attempt = [&](Effort effort) -> Result<FreeBlock> {
+    try {
+      return blocks_.take(request, effort, shard);
+    } catch (const std::bad_alloc&) {  // There was no memory for our own tables.
+      return Refusal::system;
+    }
+  };
+  Result<FreeBlock> block = attempt(Effort::reuse);
+  if (block) return block;
+  if (has_cached_ && flushing_.has_credit()) flushing_.spend([&] { flush_caches(); });
+  if (purges_left_ != 0 && is_fragmented() && decommitting_.has_credit())
+    decommitting_.spend([&] { heap_.decommit_holes(false); });
+  if ((block = attempt(Effort::grow))) return block;
+  release_idle();
+  if ((block = attempt(Effort::grow))) return block;
+  if (block.refusal() == Refusal::limit && (block = attempt(Effort::exact))) return block;
+  heap_.release_idle(false);  // The attempts may have reserved addresses for nothing.
+  return block;
+}
+
+std::optional<LiveBlock> HostAllocator::free(uintptr_t address, Stream) noexcept {
+  ALLOCATOR_ASSERT(state_.lock.is_held());
+  const Entry entry = look_up(address);
+  if (entry.record == nullptr) return std::nullopt;
+
+  const LiveBlock block = describe(entry, address);
+  const unsigned size_class = entry.span->size_class;
+  ThreadCache* cache = own_cache(size_class != kUncached);
+  asan::poison({address, address + block.size});
+  *entry.record = Record::free();
+  purges_left_ = 2;
+  if (debugger_ != nullptr) {
+    debugger_->hold(address);
+  } else if (size_class != kUncached && cache != nullptr) {
+    cache->keep(size_class, {address, entry.record}, blocks_);
+    has_cached_ = true;
+  } else {
+    blocks_.give_back(address);
+    if (heap_.pages().has_too_much_idle()) heap_.release_idle(false);
+  }
+  return block;
+}
+
+std::optional<LiveBlock> HostAllocator::find(uintptr_t address) noexcept {
+  const Entry entry = look_up(address);
+  if (entry.record == nullptr) return std::nullopt;
+  return describe(entry, address);
+}
+
+std::optional<uintptr_t> HostAllocator::resize(uintptr_t address, const Request& request) {
+  own_cache(false);
+  const size_t size = request.size;
+  if (debugger_ != nullptr || size == 0 || size >= kAddressSpace / 2) return std::nullopt;
+  const auto [span, record] = look_up(address);
+  const Interval old{address, address + span->size_of(*record)};
+  if (span->size_class != kUncached) {
+    // Every slot of a slab has the alignment that the first and its size have in common.
+    const size_t capacity = class_size(span->size_class);
+    const bool aligned = (span->address | span->slot_size) % request.alignment == 0;
+    if (!aligned || size > capacity || size < capacity / 2) return std::nullopt;
+  } else {
+    if (!resize_range(*span, request)) return std::nullopt;
+    address = span->address;
+  }
+  *record = Record::live(record->client(), size);
+  asan::poison(old);
+  asan::unpoison({address, address + size});
+  return address;
+}
+
+bool HostAllocator::resize_range(Span& span, const Request& request) {
+  if (span.address % request.alignment != 0 || request.size < AddressMap::kCell) return false;
+  try {
+    const Refusal refusal = blocks_.resize(span, request).refusal();
+    if (refusal != Refusal::limit) return refusal == Refusal::none;
+    release_idle();
+    return static_cast<bool>(blocks_.resize(span, request));
+  } catch (const std::bad_alloc&) {  // There was no memory for our own tables.
+    return false;
+  }
+}
+
+HostAllocator::Entry HostAllocator::look_up(uintptr_t address) const noexcept {
+  Span* span = AddressMap::find(address);
+  Record* record;
+  const bool found = span != nullptr && span->arena == arena_ && span->find_record(address, record);
+  return {span, found && record->is_live() ? record : nullptr};
+}
+
+LiveBlock HostAllocator::describe(Entry entry, uintptr_t address) const noexcept {
+  return {debugger_ != nullptr ? debugger_->size_of(address) : entry.span->size_of(*entry.record),
+          entry.record->client()};
+}
+
+void HostAllocator::release_idle() noexcept {
+  flush_caches();
+  if (debugger_ != nullptr) debugger_->hold_at_most(0);
+  heap_.release_idle(false);
+  heap_.decommit_holes(false);
+  purges_left_ = 0;
+}
+
+void HostAllocator::set_idle_delay(double seconds) {
+  idle_delay_ = seconds;
+  is_purge_scheduled_ = false;  // The purge thread is then woken, and sees the new delay.
+}
+
+bool HostAllocator::schedule_purge() noexcept {
+  const Pages& pages = heap_.pages();
+  if (is_purge_scheduled_ || (!has_cached_ && purges_left_ == 0 && pages.idle_bytes() == 0) ||
+      pages.reserved_bytes() < kLeastPurged || std::isinf(idle_delay_)) {
+    return false;
+  }
+  last_purge_ = read_clock();
+  return is_purge_scheduled_ = true;
+}
+
+/// Each purge releases the pages that have been idle since the one before, so there are two purges
+/// in a delay.
+double HostAllocator::purge(double now) noexcept {
+  if (!is_purge_scheduled_) return INFINITY;
+  const double period = std::max(idle_delay_ / 2, 0.001);
+  if (now >= last_purge_ + period) {
+    last_purge_ = now;
+    flush_caches();
+    if (is_fragmented()) heap_.decommit_holes(true);
+    heap_.release_idle(true);
+    purges_left_ = std::max(purges_left_ - 1, 0);
+    is_purge_scheduled_ = purges_left_ != 0 || heap_.pages().idle_bytes() != 0;
+  }
+  return is_purge_scheduled_ ? last_purge_ + period : INFINITY;
+}
+
+/// Whether used pages have so much free space that it is worth decommitting it unasked.
+bool HostAllocator::is_fragmented() const noexcept {
+  const size_t used = heap_.pages().reserved_bytes() - heap_.pages().idle_bytes();
+  const auto live = static_cast<size_t>(std::max<int64_t>(state_.statistics.live_bytes(), 0));
+  return used > live + live / 4 + 16 * MiB;
+}
+
+/// Also brings the arena's live bytes up to date with the thread's, which keeps the peak exact.
+ThreadCache* HostAllocator::own_cache(bool create) noexcept {
+  // Observers must see every block, and a cache would hide blocks from them.
+  if (!caching_ || !state_.observers.empty()) return nullptr;
+  ThreadCache* cache = ThreadCache::find(arena_);
+  if (cache != nullptr) {
+    state_.statistics.merge_live(cache->statistics());
+  } else if (create) {
+    cache = caches_.add(arena_);
+  }
+  return cache;
+}
+
+void HostAllocator::merge_statistics() noexcept {
+  caches_.pause(arena_);
+  for (ThreadCache* cache : caches_) state_.statistics.merge(cache->statistics());
+  caches_.resume();
+}
+
+void HostAllocator::flush(ThreadCache& cache) noexcept {
+  state_.statistics.merge(cache.statistics());
+  cache.flush(blocks_);
+}
+
+void HostAllocator::pause_and_flush_caches() noexcept {
+  caches_.pause(arena_);
+  for (ThreadCache* cache : caches_) flush(*cache);
+  has_cached_ = false;
+}
+
+void HostAllocator::flush_caches() noexcept {
+  pause_and_flush_caches();
+  caches_.resume();
+}
+
+void HostAllocator::end_thread() noexcept {
+  ThreadCache* cache = ThreadCache::find(arena_);
+  flush(*cache);
+  caches_.remove(cache);
+}
+
+bool HostAllocator::close() noexcept {
+  pause_and_flush_caches();
+  const bool reached_all = caches_.are_all_paused();
+  caches_.disown();
+  caching_ = false;
+  return reached_all;
+}
+
+/// Idle pages are released rather than shared: neither process could reuse them without a copy, and
+/// the parent of a pre-fork server may never call again to give them back.
+void HostAllocator::before_fork() noexcept {
+  pause_and_flush_caches();
+  if (is_fragmented()) heap_.decommit_holes(false);
+  is_purge_scheduled_ = false;
+  purges_left_ = 0;
+  heap_.release_idle(false);
+  heap_.pages().mark_shared();
+}
+
+void HostAllocator::after_fork(bool in_child) noexcept {
+  if (in_child) caches_.delete_others(arena_);
+  caches_.resume();
+}
+
+void HostAllocator::inspect() noexcept {
+  if (debugger_ != nullptr) debugger_->inspect_all();
+}
+
+std::string HostAllocator::describe_freed(uintptr_t address) const {
+  return debugger_ != nullptr ? debugger_->describe_held(address) : "";
+}
+
+std::string HostAllocator::describe_live() const {
+  return debugger_ != nullptr ? debugger_->describe_live() : "";
+}
+
+}  // namespace allocator::core
