@@ -1,64 +1,52 @@
-"""Finds a number such as `1,024` that was left unquoted, and so has spilled into the next cell."""
+"""Refuses a number such as `1,024` that was left unquoted, and so has split into two cells."""
 
 import functools
+import itertools
 import re
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from allocator.planning._table import Table, meaning_of
+from allocator.planning._table import REQUIRED, Table
 
-#: After a number and a comma, these are hardly anything but its last digits.
-PADDED_GROUPS = frozenset(f"{number:03}" for number in range(100))
-
-_NEEDED = "id", "lower", "upper", "size"
-_BYTE_COUNTS = "size", "alignment", "offset", "alias_offset"
+_NUMERIC = *REQUIRED, "alignment", "offset", "alias_offset"
 _SPLIT = re.compile(r" *[1-9]\d{0,2},\d{3}(\.0*)?\s*")
 
 
-def refuse_split_numbers(table: Table, names: Sequence[str], lines: Sequence[int]) -> None:
-    """`16,128` may as well be a size and an alignment, so it takes a second sign to be doubted."""
-    if table.delimiter != "," or not (table.is_ragged or table.has(rb",0\d\d(?!\d)")):
+def refuse_split_numbers(table: Table, lines: Sequence[int]) -> None:
+    """`16,128` is usually two cells, so only a leading zero or an extra cell casts doubt on it."""
+    names, shortest = table.names, min(table.widths)
+    is_ragged = table.widths != {len(names)}
+    if table.delimiter != "," or not (is_ragged or re.search(rb",0\d\d(?!\d)", table.data)):
         return
-    has_warned = False
-    padded = functools.cache(lambda: _padded_columns(table, lines))
-    for line, width, place, text in _candidates(table, names, lines):
-        name = names[place]
-        cause = (
-            f"{name} ({text!r}) may be one number or two cells; "
-            "leave out the comma, or put a space after it"
-        )
-        is_odd = ",0" in text and (width > len(names) or place + 1 not in padded())
-        if is_odd or (name in _BYTE_COUNTS and width > len(names)):
-            raise table.fail(line, cause)
-        if name in _BYTE_COUNTS and width > table.fewest_cells and not has_warned:
-            message = f"allocator: {table.fail(line, cause)}. It is read as two"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-            has_warned = True
+    needed = 1 + max(i for i, name in enumerate(names) if name in ("id", *REQUIRED))
+
+    @functools.cache
+    def is_zero_padded(i: int) -> bool:
+        pairs = (",".join(row[i - 1 : i + 1]) for _, row in table.rows() if len(row) == len(names))
+        is_alias = names[i : i + 1] == ["alias"]
+        return is_alias or any(re.fullmatch(r"(0|[1-9]\d{3,}),0\d\d", pair) for pair in pairs)
+
+    for line, cells in _raw_cells(table, lines):
+        for i, name in enumerate(names) if len(cells) > needed else ():
+            if name not in _NUMERIC or not _SPLIT.fullmatch(pair := ",".join(cells[i : i + 2])):
+                continue
+            is_long = len(cells) > shortest and _is_row_if_joined(names, cells, i)
+            if is_long or (",0" in pair and not is_zero_padded(i + 1)):
+                cause = f"{name} ({pair.strip()!r}) may be one number or two cells"
+                raise table.fail(line, f"{cause}; leave out the comma, or put a space after it")
 
 
-def _cells_of(text: str) -> list[str]:
-    return re.sub(r'"[^"]*"?', '""', text).split(",")
+def _raw_cells(table: Table, lines: Sequence[int]) -> Iterator[tuple[int, list[str]]]:
+    """Keeps the spaces and quotes that `csv` drops, since either shows that a cell is whole."""
+    texts = itertools.islice(table.lines(), lines[0] - 1 if lines else 0, None)
+    for line, following in itertools.pairwise([*lines, 2**62]):
+        text = "".join(itertools.islice(texts, following - line))
+        text = re.sub(r'(?<![^, ])("[^"]*")+', '""', text)
+        yield line, re.split("[\r\n]", text)[0].split(",")
 
 
-def _padded_columns(table: Table, lines: Iterable[int]) -> set[int]:
-    """Those of aliases, and those that have a cell like `007` where no number can have spilled."""
-    padded = {i for i, name in enumerate(table.header) if meaning_of(name) == "alias"}
-    for _, text in table.texts_of(lines):
-        cells = _cells_of(text.rstrip())
-        for i in range(1, len(cells)) if len(cells) == len(table.header) else ():
-            if cells[i] in PADDED_GROUPS and re.fullmatch(r"0|[1-9]\d{3,}", cells[i - 1]):
-                padded.add(i)
-    return padded
-
-
-def _candidates(
-    table: Table, names: Sequence[str], lines: Iterable[int]
-) -> Iterator[tuple[int, int, int, str]]:
-    """The line, its number of cells, the column's place, and the two cells as they are written."""
-    needed = 1 + max(i for i, name in enumerate(names) if name in _NEEDED)
-    numeric = [i for i, name in enumerate(names) if name in ("lower", "upper", *_BYTE_COUNTS)]
-    for line, text in table.texts_of(lines):
-        cells = _cells_of(text)
-        for i in numeric if len(cells) > needed else ():
-            if _SPLIT.fullmatch(pair := ",".join(cells[i : i + 2])):
-                yield line, len(cells), i, pair.strip()
+def _is_row_if_joined(names: list[str], cells: list[str], i: int) -> bool:
+    """Whether the row would still have a size and a life, with cell `i` joined to the next."""
+    joined = [*cells[:i], cells[i] + cells[i + 1], *cells[i + 2 :]]
+    lower, upper, size = (joined[names.index(name)].strip() for name in REQUIRED)
+    is_backwards = lower.isdecimal() and upper.isdecimal() and float(lower) > float(upper)
+    return all((lower, upper, size)) and not is_backwards

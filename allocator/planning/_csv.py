@@ -1,11 +1,14 @@
 """Reads problems, plans and traces from CSV: minimalloc's columns, and ours for aliases."""
 
 import array
+import contextlib
 import difflib
 import functools
+import itertools
+import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,14 +18,15 @@ from allocator._files import AnyPath
 from allocator.planning import _cells
 from allocator.planning._columns import Integers
 from allocator.planning._commas import refuse_split_numbers
+from allocator.planning._escaping import unescape
 from allocator.planning._lifetimes import RESERVED_NAMES, Lifetimes, Origin
-from allocator.planning._table import Table, fold, meaning_of
+from allocator.planning._table import REQUIRED, Table, fold
 
 T = TypeVar("T")
 
 #: What a blank cell means in each column of numbers; None where one is not allowed.
 BLANKS = {"lower": None, "upper": None, "size": None, "alignment": 1, "alias_offset": 0}
-_TOTALS = "total", "totals", "grand_total", "sum"
+_TOTAL = re.compile(r"#?\s*(totals?|grand[\s_-]+total|sum)\s*([(\[]bytes?[)\]]|[*:])?", re.I)
 _NO_OFFSET = -(2**63)
 _CONSTRAINTS = "alignment", "offset", "fixed", "gaps", "alias", "alias_offset"
 
@@ -43,48 +47,47 @@ def read_plan(path: AnyPath) -> tuple[Lifetimes, Integers]:
     return reader.lifetimes(None), offsets
 
 
-def ends_with_total(ids: Sequence[str], columns: Iterable[Integers]) -> bool:
-    """Whether the last row is a spreadsheet's sum of the others."""
-    is_named_so = len(ids) > 2 and fold(ids[-1]) in _TOTALS
-    return is_named_so and all(column[-1] == sum(column[:-1].tolist()) for column in columns)
+def find_total(ids: Sequence[str], columns: Sequence[Integers]) -> int | None:
+    """The row, if any, that is named and valued as a spreadsheet's sum of the others."""
+    named = [row for row, name in enumerate(ids) if _TOTAL.fullmatch(name)] if len(ids) > 2 else []
+    sums = [sum(column.tolist()) for column in columns] if named else []
+    return next((row for row in named if [2 * int(c[row]) for c in columns] == sums), None)
 
 
 class _Reader:
     def __init__(self, path: AnyPath) -> None:
-        self.table = Table(path)
-        self.lines = array.array("q")
-        self._notation = _cells.Notation(self.table.delimiter == ",", has_three_decimals=False)
+        self.table, self.lines = Table(path), array.array("q")
         names = self._name_columns()
-        self.closed = "end" in map(fold, self.table.header)
         self.numbers = {name: array.array("q") for name in names if name in (*BLANKS, "offset")}
         self.texts: dict[str, list[str]] = {name: [] for name in names if name not in self.numbers}
-        for lines, columns in self.table.chunks():
+        rows = self.table.rows()
+        # Rows are freed a few at a time, so that the garbage collector has no reason to run.
+        while chunk := list(itertools.islice(rows, 128)):
+            lines, records = zip(*chunk, strict=True)
             self.lines.extend(lines)
-            self._chunk = dict(zip(names, columns, strict=True))
-            for name, cells in self._chunk.items():
+            for name, cells in zip(names, zip(*records, strict=True), strict=True):
                 if name in self.numbers:
                     self.numbers[name] += self._read_numbers(name, cells, lines)
-                elif name == "id":
-                    self.texts[name] += map(str.strip, cells)
-                else:  # a trace has the same few names on every row
-                    self.texts[name] += map(sys.intern, map(str.strip, cells))
-        refuse_split_numbers(self.table, names, self.lines)
+                    continue
+                texts = map(unescape if "\t" in "".join(cells) else str.strip, cells)
+                # A trace repeats a few sites on every row, so interning saves most of its memory.
+                self.texts[name] += texts if name == "id" else map(sys.intern, texts)
+        refuse_split_numbers(self.table, self.lines)
 
     def lifetimes(self, fixed: Integers | None) -> Lifetimes:
-        numbers: dict[str, Any] = {
-            name: self.column(name) for name in BLANKS if name in self.numbers
-        }
-        if self.closed:
-            self.refuse_where(
-                numbers["upper"] < numbers["lower"], "end must not be before its start"
-            )
+        numbers: dict[str, Any] = {key: self.column(key) for key in self.numbers if key in BLANKS}
+        if closed := "end" in map(fold, self.table.header):
+            self.refuse_where(numbers["upper"] < numbers["lower"], "end must not be before start")
             self.refuse_where(numbers["upper"] == 2**63 - 1, "end must be below 2^63 - 1")
             numbers["upper"] = numbers["upper"] + 1
         ids = self.texts.get("id")
         if ids is not None and "" in ids:
             raise self.table.fail(self.lines[ids.index("")], "id is missing")
-        if ends_with_total(ids or (), map(self.column, ("lower", "upper", "size"))):
-            raise self.table.fail(self.lines[-1], "this is a total, not a buffer; delete it")
+        if (total := find_total(ids or (), [self.column(name) for name in REQUIRED])) is not None:
+            raise self.table.fail(self.lines[total], "this is a total; delete it, or change its id")
+        # A data frame writes the id 7 as `7.0` in a column that has blanks, as `alias` does.
+        known = set(ids or ()) if "alias" in self.texts else set()
+        alias = self._read_filled("alias", lambda x: x if x in known else x.removesuffix(".0"))
         extras = {
             name: cells
             for name, cells in self.texts.items()
@@ -94,8 +97,8 @@ class _Reader:
             **numbers,
             ids=ids,
             fixed=fixed,
-            gaps=self._read_filled("gaps", functools.partial(_cells.read_gaps, closed=self.closed)),
-            alias=self._read_aliases(ids),
+            gaps=self._read_filled("gaps", functools.partial(_cells.read_gaps, closed=closed)),
+            alias=alias,
             columns=extras,
             _origin=Origin(self.table.file, self.lines),
         )
@@ -110,9 +113,7 @@ class _Reader:
         wanted[list(flags)] = list(flags.values())
         self.refuse_where((wanted == 1) & (offsets == _NO_OFFSET), "it is fixed, but has no offset")
         is_fixed = (wanted != 0) & (offsets != _NO_OFFSET)
-        self.refuse_where(
-            is_fixed & (offsets < 0), "offset cannot be negative; leave a free one blank"
-        )
+        self.refuse_where(is_fixed & (offsets < 0), "offset cannot be negative; leave it blank")
         return np.where(is_fixed, offsets, -1)
 
     def column(self, name: str) -> Integers:
@@ -123,10 +124,9 @@ class _Reader:
             raise self.table.fail(self.lines[faults.argmax()], cause)
 
     def _name_columns(self) -> list[str]:
-        """Ours by their meaning, and the others as they are written."""
+        """Names the planner's columns by their meaning, and the others as they are written."""
         names: list[str] = []
-        for written in self.table.header:
-            name = meaning_of(written)
+        for written, name in zip(self.table.header, self.table.names, strict=True):
             if name not in RESERVED_NAMES:
                 self._warn_if_misspelt(written)
                 name = written
@@ -143,43 +143,32 @@ class _Reader:
         name = fold(written)
         alike = difflib.get_close_matches(name, _CONSTRAINTS, 1, 0.7)
         for constraint in alike or [word for word in _CONSTRAINTS if word in name][:1]:
-            cause = (
-                f"the column {written!r} is not a constraint; rename it if you mean {constraint}"
-            )
+            cause = f"the column {written!r} is not a constraint; do you mean {constraint}?"
             message = f"allocator: {self.table.fail(self.table.header_line, cause)}"
             warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     def _read_numbers(
-        self, name: str, cells: Sequence[str], lines: list[int]
+        self, name: str, cells: Sequence[str], lines: Sequence[int]
     ) -> "array.array[int]":
         blank = BLANKS.get(name, _NO_OFFSET)
-        try:
+        with contextlib.suppress(ValueError, OverflowError):
             plain = map(int, cells) if blank is None else (int(cell or blank) for cell in cells)
             return array.array("q", plain)
-        except (ValueError, OverflowError):
-            pass
-        numeric = (cell for column in self.numbers for cell in self._chunk[column])
-        if not self._notation.has_three_decimals and _cells.shows_three_decimals(numeric):
-            self._notation = self._notation._replace(has_three_decimals=True)
+        marks = self._marks if re.search(r"[.,]\d{3}", " ".join(cells)) else {}
         units = name not in ("lower", "upper")
-
-        def read(cell: str) -> int:
-            if blank is not None and not cell.strip():
-                return blank
-            return _cells.read_integer(cell, self._notation, units=units)
-
+        read = functools.partial(_cells.read_integer, blank=blank, marks=marks, units=units)
         pairs = zip(cells, lines, strict=True)
         return array.array("q", (self._read_cell(name, *pair, read) for pair in pairs))
 
-    def _read_aliases(self, ids: list[str] | None) -> dict[int, str] | None:
-        """A data frame writes the id 7 as `7.0` in a column that has blanks."""
-        known = set(ids or ()) if "alias" in self.texts else set()
-        return self._read_filled(
-            "alias", lambda name: name if name in known else name.removesuffix(".0")
-        )
+    @functools.cached_property
+    def _marks(self) -> dict[str, str]:
+        """Looks at the whole file, so that the order of the rows cannot change a number."""
+        places = [i for i, name in enumerate(self.table.names) if name in self.numbers]
+        cells = (row[i] for _, row in self.table.rows() for i in places)
+        return _cells.find_marks(cells, self.table.delimiter)
 
     def _read_filled(self, name: str, read: Callable[[str], T]) -> dict[int, T] | None:
-        """By row, for the cells that are not blank."""
+        """Reads the cells of a column that are not blank, and gives them by row."""
         if name not in self.texts:
             return None
         filled = ((row, cell) for row, cell in enumerate(self.texts[name]) if cell)

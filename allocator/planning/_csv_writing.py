@@ -1,9 +1,10 @@
-"""Writes problems and plans as CSV, and only so that they can be read back."""
+"""Writes problems and plans as CSV. Text that could not be read back is refused."""
 
 import csv
 import io
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy.typing as npt
@@ -11,21 +12,27 @@ import numpy.typing as npt
 from allocator._files import AnyPath, replacing
 from allocator.planning import _table
 from allocator.planning._columns import to_integers
-from allocator.planning._commas import PADDED_GROUPS
-from allocator.planning._csv import BLANKS, ends_with_total
+from allocator.planning._csv import BLANKS, find_total
+from allocator.planning._escaping import escape, unescape
 from allocator.planning._lifetimes import Lifetimes, require_lifetimes
+
+_ZERO_PADDED = re.compile(r"0\d\d(\.0*)?$")
 
 
 def write_csv(path: AnyPath, lifetimes: Lifetimes, offsets: npt.ArrayLike | None = None) -> None:
     """Writes a problem or, with `offsets`, a plan. The old file stays until the new is whole."""
     require_lifetimes(lifetimes)
     columns = _columns_of(lifetimes, offsets)
-    texts = [columns.get("alias", ()), *lifetimes.columns.values()]
-    for fault in _unreadable(lifetimes, list(columns), columns.get("gaps", ())):
+    header = [escape(name) for name in columns]
+    names = [name for name in ("id", "alias", "gaps", *lifetimes.columns) if name in columns]
+    texts = {name: _escaped(columns[name]) for name in names}
+    columns |= texts
+    for fault in _unreadable(lifetimes, header, texts.values()):
         raise ValueError(f"{fault} would not be read back from a CSV file")
-    # Bare, `007` would look like the end of the number before it, and `\r` like that of the row.
-    needs_quotes = any(
-        not PADDED_GROUPS.isdisjoint(cells) or "\r" in "".join(cells) for cells in texts
+    # Without quotes, `007` would look like the end of the number before it, and a carriage return
+    # like the end of the row.
+    needs_quotes = any("\r" in "".join(cells) for cells in texts.values()) or any(
+        _ZERO_PADDED.match(cell) for name in names[1:] for cell in set(texts[name])
     )
     with replacing(path) as file:
         text = io.TextIOWrapper(file, "utf-8", newline="")
@@ -34,7 +41,7 @@ def write_csv(path: AnyPath, lifetimes: Lifetimes, offsets: npt.ArrayLike | None
             lineterminator="\n",
             quoting=csv.QUOTE_NONNUMERIC if needs_quotes else csv.QUOTE_MINIMAL,
         )
-        writer.writerow(columns)
+        writer.writerow(header)
         writer.writerows(zip(*columns.values(), strict=True))
         text.detach()
 
@@ -57,6 +64,10 @@ def _columns_of(lifetimes: Lifetimes, offsets: npt.ArrayLike | None) -> dict[str
     return {**columns, **lifetimes.columns}
 
 
+def _escaped(cells: Sequence[str]) -> list[str]:
+    return [cell if cell.isalnum() else escape(cell) for cell in cells]
+
+
 def _format_gaps(lifetimes: Lifetimes) -> list[str]:
     words = defaultdict(list)
     for row, lower, upper, kept_from, kept_to in lifetimes.gaps.tolist():
@@ -64,24 +75,31 @@ def _format_gaps(lifetimes: Lifetimes) -> list[str]:
     return [" ".join(words.get(row, ())) for row in range(len(lifetimes))]
 
 
-def _unreadable(lifetimes: Lifetimes, header: list[str], gaps: Sequence[str]) -> Iterator[str]:
+def _unreadable(
+    lifetimes: Lifetimes, header: list[str], texts: Iterable[Sequence[str]]
+) -> Iterator[str]:
     if len(header) > _table.MOST_COLUMNS:
         yield f"more than {_table.MOST_COLUMNS} columns"
     if sum(len(name) + name.count('"') + len('"",') for name in header) > _table.LONGEST_HEADER:
         yield f"a header of more than {_table.LONGEST_HEADER:,} characters"
     for name in lifetimes.columns:
-        if name != name.strip() or "\r" in name or "\n" in name or not _is_unicode(name):
+        if _is_trimmed(name) or "\r" in name or "\n" in name or not _is_unicode(name):
             yield f"the column {name!r:.80}"
     for name in lifetimes.ids:
-        if not name or name != name.strip() or "\r" in name or _table.is_comment(name):
+        if not name or _is_trimmed(name) or _table.is_comment(name):
             yield f"the id {name!r:.80}"
-    if ends_with_total(lifetimes.ids, [lifetimes.lower, lifetimes.upper, lifetimes.size]):
-        yield f"the id {lifetimes.ids[-1]!r}, on a last row that is the sum of the others,"
-    for cells in (lifetimes.ids, gaps, *lifetimes.columns.values()):
+    total = find_total(lifetimes.ids, [lifetimes.lower, lifetimes.upper, lifetimes.size])
+    if total is not None:
+        yield f"the id {lifetimes.ids[total]!r}, on a row that is the sum of the others,"
+    for cells in texts:
         if len(longest := max(cells, key=len, default="")) > csv.field_size_limit():
             yield f"a cell of more than {csv.field_size_limit():,} characters, {longest[:40]!r}...,"
         if not "".join(cells).isprintable():
             yield from (f"the text {cell!r:.80}" for cell in cells if _is_unreadable(cell))
+
+
+def _is_trimmed(text: str) -> bool:
+    return text != text.strip() and unescape(escape(text)) != text
 
 
 def _is_unreadable(cell: str) -> bool:

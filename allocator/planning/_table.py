@@ -1,29 +1,22 @@
-"""Finds the table in a CSV file, however a person or a spreadsheet has saved it."""
+"""Finds the header and the rows of a CSV file of lifetimes."""
 
-import codecs
 import csv
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from allocator._files import AnyPath
+from allocator.planning._escaping import unescape
 from allocator.planning._native import MOST_BUFFERS
 
-MOST_BYTES = 2 << 30
-MOST_COLUMNS = 256
-LONGEST_HEADER = 100_000
-_SEARCHED_LINES = 100
-_PIECE_BYTES = 8 << 20
-#: So few that the rows die young, and the garbage collector has no reason to run.
-_CHUNK_ROWS = 128
-#: A last line of our own, which shows whether a quote was left open. No text decodes to it.
-_END = "# the end of the file\udc00"
-_REQUIRED = ("lower", "upper", "size")
-
-#: minimalloc's other names. `end` also means that intervals are closed.
+MOST_BYTES, MOST_COLUMNS, LONGEST_HEADER = 2 << 30, 256, 100_000
+REQUIRED = "lower", "upper", "size"
+#: minimalloc has these other names. Its `end` also means that intervals are closed.
 _SYNONYMS = {"buffer": "id", "buffer_id": "id", "begin": "lower", "start": "lower", "end": "upper"}
+#: This comment is added after the last line, where an open quote swallows it. No file holds it.
+_END = "# end\udc00"
 
 
 def fold(name: str) -> str:
@@ -36,125 +29,50 @@ def meaning_of(name: str) -> str:
 
 
 def is_comment(first_cell: str) -> bool:
-    """`#1` is an id."""
+    """A hash alone does not make a comment, because `#1` is a common id."""
     return first_cell.startswith(("# ", "##"))
 
 
 def is_for_later_releases(name: str) -> bool:
-    """A column that changes what a file means will be named so, and must never be passed over."""
+    """The prefix is reserved for columns that change what a file means, so none may be ignored."""
     return name.lower().lstrip("# \t").startswith("allocator:")
 
 
 def looks_like_open_quote(cell: str, delimiter: str) -> bool:
-    """A cell may have several lines, but not ones that are rows which a quote has swallowed."""
+    """Whether a cell of several lines holds rows that a stray quote has swallowed."""
     rows = (text.split(delimiter) for text in cell.splitlines()[1:])
     return cell.endswith(_END) or any(sum(c.strip().isdigit() for c in row) >= 3 for row in rows)
 
 
 class Table:
-    """The header and the rows under it. Errors name the file and the line."""
+    """A file's `header` as written, the `names` that it stands for, and the rows under it."""
 
     def __init__(self, path: AnyPath) -> None:
-        self.file = str(path)
-        self._data = self._read(Path(path))
-        self._encoding = _encoding_of(self._data)
-        self._find_header()
-        self._check_header()
-        if self._line_ends - self.header_line >= MOST_BUFFERS:
-            self._check_rows(
-                _count_line_ends(self._data.rstrip(b"\0\t\n\r ")) + 1 - self.header_line
-            )
-        #: Of the rows that have been read so far.
-        self.fewest_cells, self.is_ragged = len(self.header), False
+        self.file, self.data = str(path), _read(Path(path))
+        self.header_line, self.delimiter, self.header = self._find_header()
+        self.names = [meaning_of(name) for name in self.header]
+        #: The numbers of cells in the header and in the rows that have been read.
+        self.widths = {len(self.header)}
+        if _line_ends(self.data) > MOST_BUFFERS:
+            _check_rows(self.file, _line_ends(self.data.rstrip()) + 1 - self.header_line)
+        for line, text in enumerate(itertools.islice(self.lines(), self.header_line - 1), 1):
+            if text[0] != "#" and self._count_numbers(_split(text, self.delimiter)) == 3:
+                raise self.fail(line, "this row is above the header; move the header to the top")
 
     def fail(self, line: int, cause: str) -> ValueError:
         return ValueError(f"{self.file}, line {line}: {cause}")
 
-    def chunks(self) -> Iterator[tuple[list[int], list[tuple[str, ...]]]]:
-        """For some rows at a time, their lines and their cells by column."""
-        rows = self._rows()
-        while chunk := list(itertools.islice(rows, _CHUNK_ROWS)):
-            yield [line for line, _ in chunk], list(zip(*(row for _, row in chunk), strict=True))
-
-    def has(self, pattern: bytes) -> bool:
-        """A quick look for ASCII text, in any of the encodings."""
-        return re.search(pattern, self._data.replace(b"\0", b"")) is not None
-
-    def texts_of(self, lines: Iterable[int]) -> Iterator[tuple[int, str]]:
-        """Each of `lines`, which must rise, with its text."""
-        numbered = enumerate(self._lines(), 1)
-        for line in lines:
-            yield next(entry for entry in numbered if entry[0] == line)
-
-    def _read(self, path: Path) -> bytes:
-        """In pieces, since a pipe has no size, and one call would reserve all that it may read."""
-        pieces, self._line_ends = io.BytesIO(), 0
-        with path.open("rb") as file:
-            self._check_bytes(path.stat().st_size)
-            while piece := file.read(_PIECE_BYTES):
-                self._check_bytes(pieces.tell() + len(piece))
-                self._line_ends += _count_line_ends(piece)
-                # Room for a title, and for the blank lines at the end of an unfinished trace.
-                self._check_rows(self._line_ends - 100_000)
-                pieces.write(piece)
-        data = pieces.getvalue()
-        if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-            raise ValueError(f"{self.file} is a workbook or an archive; save it as plain CSV")
-        return data
-
-    def _check_bytes(self, count: int) -> None:
-        if count > MOST_BYTES:
-            raise ValueError(f"{self.file} is larger than the limit of 2 GiB")
-
-    def _check_rows(self, count: int) -> None:
-        if count > MOST_BUFFERS:
-            raise ValueError(f"{self.file} has more than the limit of {MOST_BUFFERS:,} rows")
-
-    def _lines(self) -> Iterator[str]:
+    def lines(self) -> Iterator[str]:
+        text = io.TextIOWrapper(io.BytesIO(self.data), "utf-8-sig", newline="")
         try:
-            yield from io.TextIOWrapper(io.BytesIO(self._data), self._encoding, newline="")
-        except UnicodeError:
-            raise ValueError(f"{self.file} is not text in UTF-8, UTF-16 or Windows-1252") from None
+            yield from text
+        except UnicodeDecodeError as error:
+            line = 1 + _line_ends(self.data[: text.buffer.tell() - len(error.object) + error.start])
+            raise self.fail(line, "it is not text in UTF-8; save the file as CSV UTF-8") from None
 
-    def _find_header(self) -> None:
-        nearest = 0, 0, [""], [""]
-        filled = ((i, text) for i, text in enumerate(self._lines(), 1) if text.strip())
-        first_lines = itertools.islice(filled, _SEARCHED_LINES)
-        # A comment is the header only if nothing else is, as in the files that NumPy saves.
-        for line, text in sorted(first_lines, key=lambda entry: entry[1].startswith("#")):
-            for delimiter in ",;\t|":
-                start = text[:LONGEST_HEADER]
-                names = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True))
-                meanings = set(map(meaning_of, names[:MOST_COLUMNS]))
-                missing = [name for name in _REQUIRED if name not in meanings]
-                if not missing:
-                    if start != text:
-                        raise self.fail(line, f"a header has at most {LONGEST_HEADER:,} characters")
-                    self.header, self.header_line = [name.strip() for name in names], line
-                    self.delimiter = delimiter
-                    return
-                if len(_REQUIRED) - len(missing) > nearest[0]:
-                    nearest = len(_REQUIRED) - len(missing), line, missing, names
-        if nearest[0]:
-            self._refuse_later_release(nearest[3], nearest[1])
-            raise self.fail(nearest[1], f"the header has no column {' or '.join(nearest[2])}")
-        raise ValueError(f"{self.file} has no header with the columns id, lower, upper and size")
-
-    def _check_header(self) -> None:
-        self._refuse_later_release(self.header, self.header_line)
-        if any(self.header[MOST_COLUMNS:]):
-            raise self.fail(
-                self.header_line, f"it has more than the limit of {MOST_COLUMNS} columns"
-            )
-        del self.header[MOST_COLUMNS:]  # A spreadsheet may write thousands of empty ones.
-
-    def _refuse_later_release(self, names: list[str], line: int) -> None:
-        for name in filter(is_for_later_releases, names):
-            cause = f"the column {name!r:.80} shows that the file is from a later release"
-            raise self.fail(line, f"{cause}; upgrade device-allocator")
-
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        lines = itertools.chain(itertools.islice(self._lines(), self.header_line, None), [_END])
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Gives each buffer's line, and as many cells as the header has."""
+        lines = itertools.chain(itertools.islice(self.lines(), self.header_line, None), [_END])
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
         width, line = len(self.header), self.header_line + 1
         try:
@@ -162,39 +80,82 @@ class Table:
                 end = self.header_line + reader.line_num
                 if end > line and any(looks_like_open_quote(cell, self.delimiter) for cell in row):
                     raise self.fail(line, "a quote is left open")
-                if len(row) == width and row[-1].strip() and not row[0].startswith("#"):
+                if len(row) == width and row[0].lstrip()[:1] not in ("", "#"):
                     yield line, row
-                elif not _is_filler(row):
+                elif row and self._is_buffer(line, row):
                     if any(cell.strip() for cell in row[width:]):
                         raise self.fail(
                             line, f"it has {len(row)} cells, but the header has {width}"
                         )
-                    self.fewest_cells = min(self.fewest_cells, len(row))
-                    self.is_ragged |= len(row) != width
+                    self.widths.add(len(row))
                     yield line, (row + [""] * width)[:width]
                 line = end + 1
         except csv.Error as error:
             raise self.fail(line, f"{error}; is a quote left open?") from None
 
+    def _is_buffer(self, line: int, row: list[str]) -> bool:
+        """Blank rows and comments are not, but a comment that could be one is refused."""
+        first, *others = [cell for cell in map(str.strip, row) if cell] or ["#"]
+        if not is_comment(first):
+            return bool(others) or not first.startswith("#")
+        if self.names[0] not in REQUIRED and self._count_numbers(row) >= 2:
+            raise self.fail(line, f"{first!r:.60} may begin a comment or a row; delete it or its #")
+        return False
 
-def _count_line_ends(data: bytes) -> int:
+    def _count_numbers(self, row: list[str]) -> int:
+        cells = (cell for name, cell in zip(self.names, row, strict=False) if name in REQUIRED)
+        return sum(re.match(r"\s*[-+]?\d", cell) is not None for cell in cells)
+
+    def _find_header(self) -> tuple[int, str, list[str]]:
+        """Takes the line and the delimiter that give most of the required columns."""
+        filled = ((line, text) for line, text in enumerate(self.lines(), 1) if text.strip())
+        # Comments are tried last: one is the header only in files such as numpy.savetxt writes.
+        texts = sorted(itertools.islice(filled, 100), key=lambda entry: entry[1].startswith("#"))
+        missing, best = list(REQUIRED), None
+        for (line, text), delimiter in itertools.product(texts, ",;\t|"):
+            header = _split(text, delimiter)
+            names = set(map(meaning_of, header[:MOST_COLUMNS]))
+            if len(absent := [name for name in REQUIRED if name not in names]) < len(missing):
+                missing, best = absent, (line, text, delimiter, header)
+            if not missing:
+                break
+        if best is None:
+            raise ValueError(f"{self.file} has no header in UTF-8 with lower, upper and size")
+        line, text, delimiter, header = best
+        for name in filter(is_for_later_releases, header):
+            cause = f"the column {name!r:.80} shows that the file is from a later release"
+            raise self.fail(line, f"{cause}; upgrade device-allocator")
+        if missing:
+            raise self.fail(line, f"the header has no column {' or '.join(missing)}")
+        if len(text) > LONGEST_HEADER:
+            raise self.fail(line, f"a header has at most {LONGEST_HEADER:,} characters")
+        if any(header[MOST_COLUMNS:]):  # A spreadsheet may write thousands of empty columns.
+            raise self.fail(line, f"it has more than the limit of {MOST_COLUMNS} columns")
+        return line, delimiter, header[:MOST_COLUMNS]
+
+
+def _split(text: str, delimiter: str) -> list[str]:
+    reader = csv.reader([text[:LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True)
+    return [unescape(cell) for cell in next(reader)]
+
+
+def _read(path: Path) -> bytes:
+    """Reads in pieces, so that a pipe with no end is refused as soon as it passes a limit."""
+    data, lines, size = io.BytesIO(), 0, path.stat().st_size
+    with path.open("rb") as file:
+        while max(size, data.tell()) <= MOST_BYTES:
+            if not data.write(piece := file.read(8 << 20)):
+                return data.getvalue()
+            lines += _line_ends(piece)
+            # The allowance is for a title, and for the blank lines that end a killed trace.
+            _check_rows(str(path), lines - 100_000)
+    raise ValueError(f"{path} is larger than the limit of 2 GiB")
+
+
+def _check_rows(file: str, count: int) -> None:
+    if count > MOST_BUFFERS:
+        raise ValueError(f"{file} has more than the limit of {MOST_BUFFERS:,} rows")
+
+
+def _line_ends(data: bytes) -> int:
     return max(data.count(b"\n"), data.count(b"\r"))
-
-
-def _is_filler(row: list[str]) -> bool:
-    cells = [cell for cell in map(str.strip, row) if cell]
-    return not cells or (cells[0].startswith("#") and (len(cells) == 1 or is_comment(cells[0])))
-
-
-def _encoding_of(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in data[:2]:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        data.isascii() or data.decode()
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"

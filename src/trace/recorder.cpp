@@ -100,13 +100,18 @@ void Recorder::add_field(uint64_t number) {
 void Recorder::add_site() {
   char text[1024];
   const std::string_view site(text, describe_site_(text, sizeof text));
-  if (site.find(',') == site.npos && site.find('"') == site.npos) {
+  // A spreadsheet would run such a site as a formula, so it goes between an apostrophe and a tab,
+  // as allocator/planning/_escaping.py explains. A site has no control characters of its own.
+  const size_t start = site.find_first_not_of(' ');
+  const bool is_formula =
+      start != site.npos && std::string_view("=+-@").find(site[start]) != site.npos;
+  if (!is_formula && site.find(',') == site.npos && site.find('"') == site.npos) {
     row_ += site;
     return;
   }
-  row_ += '"';
-  for (const char c : site) row_.append(c == '"' ? 2 : 1, c);
-  row_ += '"';
+  row_ += is_formula ? "\"'" : "\"";
+  for (const char c : site.substr(start)) row_.append(c == '"' ? 2 : 1, c);
+  row_ += is_formula ? "\t\"" : "\"";
 }
 
 void Recorder::write_upper(uint64_t position) {

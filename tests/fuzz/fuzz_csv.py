@@ -15,8 +15,9 @@ SEEDS = [
     b"a,0,9,4KiB,64,3-6 7-8@0:4,,,0,yes\nb,7,9,16,,,a,32,,\n",
     b'Title\n\nBuffer;Start;End;Size (bytes);Note\r\n# a\r\n1;0;2;1.024,00;"x\ny"\r\n',
     b'lower,upper,size,site\n0x0,1e3,"1,024",a.py:1 in f\nTotal,,,\n',
-    "lower\tupper\tsize\n0\t1\t2.000\n0.000\t1\t1 024\n".encode("utf-16"),
+    "lower\tupper\tsize\n0\t1\t2.000\n0.000\t1\t1 024\n".encode("utf-8-sig"),
     b"name\0note\0cell",
+    b"=a\0-b\0'@c\t",
     b"007\0a;b\0x\r1,2",
     b"id,lower,upper,size,alignment\na,0,3,1,500\nb,0,3,8\nsum,1,2,1,024\n",
     b"1,048.0",
@@ -45,7 +46,7 @@ def fresh(path):
 
 def check(data, folder):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s)allocator: .* (is not a constraint|is read as two)")
+        warnings.filterwarnings("ignore", "(?s)allocator: .* is not a constraint")
         check_as_file(data, folder / "in.csv")
         check_as_cells(data.decode(errors="surrogateescape"), folder / "out.csv")
         check_as_size(data.decode(errors="replace"), folder / "size.csv")
@@ -117,6 +118,11 @@ def meanings(text):
             yield Fraction(f"{whole}.{fraction}" if fraction else whole)
 
 
+def as_read_back(cell):
+    """Text is trimmed, unless it is escaped because it begins as a formula does."""
+    return cell if cell.startswith(tuple("=+-@\t\r")) else cell.strip()
+
+
 def check_round_trip(lifetimes, path):
     try:
         planning.write_csv(fresh(path), lifetimes)
@@ -124,6 +130,6 @@ def check_round_trip(lifetimes, path):
         assert "would not be read back" in str(error)
         return
     ids, columns, numbers = contents(lifetimes)
-    trimmed = {name: tuple(map(str.strip, cells)) for name, cells in columns.items()}
+    trimmed = {name: tuple(map(as_read_back, cells)) for name, cells in columns.items()}
     trimmed = {name: cells for name, cells in trimmed.items() if name.strip("_") or any(cells)}
     assert contents(planning.read_csv(path)) == (ids, trimmed, numbers)

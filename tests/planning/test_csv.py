@@ -1,3 +1,4 @@
+import csv
 import errno
 import os
 
@@ -28,14 +29,21 @@ def contents(lifetimes):
     )
 
 
-@pytest.mark.parametrize(
-    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("delimiter", ",;\t|")
-def test_encodings_line_ends_and_delimiters(read, encoding, newline, delimiter):
+def test_byte_order_marks_line_ends_and_delimiters(read, encoding, newline, delimiter):
     text = PLAIN.replace("\n", newline).replace(",", delimiter)
     assert contents(read(text, encoding)) == contents(read(PLAIN))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"),
+    [("cp1252", "line 5002: it is not"), ("utf-16", "line 1: it is not"), ("utf-16-le", "")],
+)
+def test_another_encoding_is_refused_and_not_guessed(read, encoding, cause):
+    with pytest.raises(ValueError, match=f"{cause}.* UTF-8"):
+        read("lower,upper,size,note\n" + "0,1,8,x\n" * 5000 + "0,1,8,é\n", encoding)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +54,7 @@ def test_encodings_line_ends_and_delimiters(read, encoding, newline, delimiter):
         + PLAIN.replace("\nrelu", "\n\n,,,\n# a note\nrelu")
         + " \n",
         PLAIN.replace("\n", ",,\n"),
-        "# columns: id, lower, upper, size\n" + PLAIN + "# old,0,2,8\n# a, b, c, d",
+        "# columns: id, lower, upper, size\n" + PLAIN + "# saved on May 3, 2026\n# a, b, c, d",
         "# " + PLAIN,
         "buffer,start,end,size\nconv 1,0,2,1024\nrelu é,2,4,2048000\n",
         PLAIN.replace("1024", "1024.0").replace("2048000", "2.048e6").replace(",3,", ",+3,"),
@@ -71,7 +79,7 @@ def with_text(name="c", columns=None):
 @pytest.mark.parametrize(
     "lifetimes",
     [
-        *map(with_text, ["", "a ", "a\rb", "# a", "Total", "a\n1,2,3", "\udc80", "x" * 131_073]),
+        *map(with_text, ["", "a ", "'=a\t", "# a", "Total", "a\n1,2,3", "\udc80", "x" * 131_073]),
         *(with_text(columns={name: "xyz"}) for name in (" a", "a\nb", "\udc80", "x" * 100_000)),
         with_text(columns={"note": ["", "", "x\nb,2,5,8"]}),
         with_text(columns={f"c{number}": "xyz" for number in range(253)}),
@@ -83,14 +91,39 @@ def test_what_could_not_be_read_back_is_not_written(tmp_path, lifetimes):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("cell", ["007", "a\rb", "a\n# the end of the file"])
+@pytest.mark.parametrize("cell", ["007", "012.0", "a\rb", "a\n# end"])
 def test_awkward_text_is_read_back(tmp_path, cell):
     lifetimes = with_text(columns={"note": [cell] * 3})
     planning.write_csv(tmp_path / "t.csv", lifetimes)
     assert contents(planning.read_csv(tmp_path / "t.csv")) == contents(lifetimes)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    "text", ["=1+1", "+A1", "-A1", "@A1", "\t=A1", "\r=A1", '=A("x", 1) ', "'=A1", "''+A1", "'a"]
+)
+def test_no_text_is_written_as_a_formula_and_all_is_read_back(tmp_path, text):
+    lifetimes = planning.Lifetimes(
+        [-9, 0],
+        [9, 9],
+        [8, 8],
+        [text, "b"],
+        alias={"b": text},
+        gaps={0: [(-5, -3)]},
+        columns={text.replace("\r", ""): [text, "-1"]},
+    )
+    planning.write_csv(tmp_path / "t.csv", lifetimes)
+    with (tmp_path / "t.csv").open(newline="") as file:
+        cells = [cell for row in csv.reader(file) for cell in row]
+    assert [cell for cell in cells if cell.startswith(tuple("=+-@\t\r"))] == ["-9", "-1"]
+    assert contents(planning.read_csv(tmp_path / "t.csv")) == contents(lifetimes)
+
+
+def test_text_that_was_stored_without_escaping_keeps_its_apostrophe(read):
+    lifetimes = read("id,lower,upper,size,'=c\n=a,0,1,8,'-x\n'=a,0,1,8,'@y \n'\t=a,0,1,8,\n")
+    assert lifetimes.ids == ("=a", "'=a", "'\t=a")
+    assert lifetimes.columns == {"'=c": ("'-x", "'@y", "")}
+
+
 @pytest.mark.parametrize(
     ("extra", "row"),
     [
@@ -103,14 +136,45 @@ def test_awkward_text_is_read_back(tmp_path, cell):
         ("offset,note", "a,0,3,8,8,064"),
     ],
 )
-def test_an_unquoted_number_does_not_spill_into_an_optional_column(read, extra, row, encoding):
+def test_an_unquoted_number_does_not_spill_into_an_optional_column(read, extra, row):
     with pytest.raises(ValueError, match=r"line 2: \w+ \('\d,\d{3}(\.0)?'\) may be one number"):
-        read(f"id,lower,upper,size,{extra}\n{row}\n", encoding)
+        read(f"id,lower,upper,size,{extra}\n{row}\n")
 
 
-def test_a_number_that_may_have_spilled_gets_a_warning(read):
-    with pytest.warns(RuntimeWarning, match=r"line 3: size \('1,500'\) .* read as two"):
-        read("id,lower,upper,size,alignment\na,0,3,8\nb,0,3,1,500\n")
+@pytest.mark.parametrize(
+    ("row", "other", "outcome"),
+    [
+        ("x,0,1,2.000", "y,0,1,1024.000", 2),
+        ("x,0,1,2.000", "y,0.000,1,8", 2),
+        ("x,0,1,2.000", "y,0,1,8", "is ambiguous"),
+        ("x,0,1,2.000", "y,0.000,1,1.048.576", "is ambiguous"),
+        ("x,0,1,2.000", 'y,0,1,"1024,000"', "is ambiguous"),
+        ('x,0,1,"2,000"', "y,0,1,1024.000", 2000),
+        ('x,0,1,"2,000"', 'y,0,1,"1024,000"', 2),
+        ("x,0,1,2_000", "y,0,1,4KiB", 2000),
+        ("x,0,1,1,500", "y,0,1,8,64", "may be one number"),
+        ("x,0,1,500,8", "y,0,1,8,64", "may be one number"),
+        ("x,5,100,4096,64", "y,0,1,8", 4096),
+        ("x,0,10,256,", "y,0,1,8", 256),
+        ("# 3,0,1,512", "y,0,1,8", "may begin a comment or a row"),
+        ("## 3,0,1,", "y,0,1,8", "may begin a comment or a row"),
+        ("Total:,0,301,2408", "y,0,1,8", "this is a total"),
+    ],
+)
+@pytest.mark.parametrize("is_first", [True, False])
+def test_the_order_of_the_rows_changes_nothing(read, row, other, outcome, is_first):
+    rows = [row, *(f"b{i},0,1,8" for i in range(300)), other][:: 1 if is_first else -1]
+    text = "\n".join(["id,lower,upper,size,alignment", *rows])
+    if isinstance(outcome, int):
+        assert read(text).size[rows.index(row)] == outcome
+    else:
+        with pytest.raises(ValueError, match=f"line {rows.index(row) + 2}: .*{outcome}"):
+            read(text)
+
+
+def test_a_split_number_is_found_after_a_cell_of_several_lines(read):
+    with pytest.raises(ValueError, match=r"line 3: size .* may be one number"):
+        read('note,lower,upper,size,alignment\nx,0,1,8,\n"a\n""b"",c",0,1,1,024\n')
 
 
 @pytest.mark.parametrize(
@@ -157,9 +221,9 @@ def test_a_problem_and_its_plan_read_back_whole_and_can_be_planned_again(tmp_pat
 
 
 def test_extra_columns_are_kept(read, tmp_path):
-    lifetimes = read('Note;id;lower;upper;size;Note\n"a,""b""\nc";#1;0;1;8;=1+1\n')
+    lifetimes = read('Note;id;lower;upper;size;Note\n"a,""b""\nc";#1;0;1;8;x\n')
     planning.write_csv(tmp_path / "out.csv", lifetimes, [0])
-    expected = 'id,lower,upper,size,offset,fixed,Note,Note_\n#1,0,1,8,0,0,"a,""b""\nc",=1+1\n'
+    expected = 'id,lower,upper,size,offset,fixed,Note,Note_\n#1,0,1,8,0,0,"a,""b""\nc",x\n'
     assert (tmp_path / "out.csv").read_text() == expected
 
 
@@ -172,7 +236,7 @@ def test_extra_columns_are_kept(read, tmp_path):
         ("", "a,0,1,8\nb,1,2,4\nTotal,1,3,12", "line 4: this is a total"),
         ("", "a,0,1", "line 2: size is missing"),
         ("", "a,0,1,8,9", "line 2: it has 5 cells, but the header has 4"),
-        ("", "a,0,1,10.5", r"line 2: size \('10.5'\) is a fraction of a byte"),
+        ("", "a,0,1,10.5", r"line 2: size \('10.5'\) is not a whole number"),
         ("", "a,0,1,2.000", "line 2: size .* is ambiguous"),
         ("", "a,0,1,1.23457E+11", "line 2: size .* rounded by a spreadsheet"),
         ("", "a,0,1,1.05E+06", "line 2: size .* rounded by a spreadsheet"),
@@ -210,7 +274,7 @@ def test_all_of_the_number_before_a_unit_is_read(read, number):
     [
         ("", "has no header"),
         ("id,lower,upper,size (KB)\n", "line 1: the header has no column size"),
-        ("PK\3\4", "workbook"),
+        ("a,0,1,8\nid,lower,upper,size\nb,0,1,8\n", "line 1: this row is above the header"),
     ],
 )
 def test_what_is_not_our_table_is_named(read, text, cause):

@@ -1,3 +1,4 @@
+import csv
 import gc
 import inspect
 import textwrap
@@ -57,6 +58,15 @@ def test_odd_file_names_survive(arena):
     odd, long = trace.lifetimes().columns["site"]
     assert odd == 'é,"\N{SNOWMAN}\N{GRINNING FACE}??.py:2 in <module>'
     assert long.endswith("xx:1 in <module>")
+
+
+@pytest.mark.parametrize("name", ["=A1", "+A1", '-A("x", 1)', "@A1", " =A1", "'=A1"])
+def test_a_site_is_not_written_as_a_formula(arena, name):
+    with tracing.record(arena) as trace:
+        exec(compile("arena.allocate(1)", name, "exec"))
+    [row] = csv.DictReader(trace.path.read_text().splitlines())
+    assert row["site"].startswith("'")
+    assert trace.lifetimes().columns["site"] == (f"{name.strip()}:1 in <module>",)
 
 
 def test_threads_and_resizes_add_up_to_the_arenas_own_peak(arena):
