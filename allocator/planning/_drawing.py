@@ -10,9 +10,8 @@ import numpy.typing as npt
 from allocator._files import AnyPath, replacing
 from allocator._sizes import format_size
 from allocator.planning._columns import Integers
-from allocator.planning._held import Held, held_periods
+from allocator.planning._held import Held
 from allocator.planning._lifetimes import Lifetimes
-from allocator.planning._plan import Plan
 
 try:
     import matplotlib as mpl
@@ -47,24 +46,26 @@ def inline_svg(figure: Figure) -> str:
     return text[text.index("<svg") :]
 
 
-def draw_plan(plan: Plan, held: Held | None = None) -> Figure:
-    held = held_periods(plan.lifetimes) if held is None else held
-    top = max(plan.size, min(plan.capacity or 0, 2 * plan.size))
+def draw_plan(
+    lifetimes: Lifetimes, held: Held, offsets: Integers, lower_bound: int, capacity: int | None
+) -> Figure:
+    size = int((offsets + lifetimes.size).max(initial=0))
+    top = max(size, min(capacity or 0, 2 * size))
     figure, axes = _canvas(held, top, "address", height=5.5)
-    names, groups = _frameworks(plan.lifetimes, held)
-    _draw_blocks(axes, plan, held, groups if len(names) > 1 else None)
+    names, groups = _frameworks(lifetimes, held)
+    _draw_blocks(axes, lifetimes, held, offsets, groups if len(names) > 1 else None)
 
     times, load = _thinned(axes, *held.load())
     handles = [
         Patch(color=_PALETTE[i], label=name) for i, name in enumerate(names) if len(names) > 1
     ]
     lines = axes.step(times, load, where="post", color=_INK, lw=0.7, label="live bytes")
-    quality = "optimal" if plan.optimal else f"lower bound {format_size(plan.lower_bound)}"
-    label = f"plan: {format_size(plan.size)}, {quality}"
-    lines.append(axes.axhline(plan.size, color=_INK, lw=0.8, ls="--", label=label))
-    if plan.capacity is not None:
-        label = f"capacity: {format_size(plan.capacity)}"
-        lines.append(axes.axhline(plan.capacity, color=_ALARM, lw=1, label=label))
+    quality = "optimal" if size == lower_bound else f"lower bound {format_size(lower_bound)}"
+    label = f"plan: {format_size(size)}, {quality}"
+    lines.append(axes.axhline(size, color=_INK, lw=0.8, ls="--", label=label))
+    if capacity is not None:
+        label = f"capacity: {format_size(capacity)}"
+        lines.append(axes.axhline(capacity, color=_ALARM, lw=1, label=label))
     _legend(figure, [*lines, *handles])
     return figure
 
@@ -121,22 +122,20 @@ def _frameworks(lifetimes: Lifetimes, held: Held) -> tuple[list[str], Integers]:
     return [_printable(name or "unnamed") for name in names], groups
 
 
-def _draw_blocks(axes: Axes, plan: Plan, held: Held, groups: Integers | None) -> None:
+def _draw_blocks(
+    axes: Axes, lifetimes: Lifetimes, held: Held, offsets: Integers, groups: Integers | None
+) -> None:
     start, end = axes.get_xlim()
     left, right = held.lower.astype(float), np.minimum(held.upper.astype(float), end)
-    bottom = plan.offsets[held.rows].astype(float)
+    bottom = offsets[held.rows].astype(float)
     top = bottom + held.size
     corners = np.stack([left, bottom, right, bottom, right, top, left, top], 1).reshape(-1, 4, 2)
 
     # Neighbours differ in shade, so that they can be told apart with no outline.
     random = np.random.default_rng(0)
-    hues = (
-        random.integers(0, len(_PALETTE), len(plan.offsets))[held.rows]
-        if groups is None
-        else groups
-    )
+    hues = random.integers(0, len(_PALETTE), len(offsets))[held.rows] if groups is None else groups
     colours = mpl.colors.to_rgba_array(_PALETTE)[hues]
-    colours += (1 - colours) * random.uniform(0, 0.45, (len(plan.offsets), 1))[held.rows]
+    colours += (1 - colours) * random.uniform(0, 0.45, (len(offsets), 1))[held.rows]
     many = len(corners) > _MOST_VECTORS
     # Pixels get a hairline of their own colour, or blocks thinner than one would fade away.
     edges = (
@@ -147,12 +146,12 @@ def _draw_blocks(axes: Axes, plan: Plan, held: Held, groups: Integers | None) ->
     blocks = PolyCollection(corners, facecolors=colours, rasterized=many, **edges)  # type: ignore[arg-type]
     axes.add_collection(blocks, autolim=False)
 
-    if "site" in plan.lifetimes.columns:  # a trace's ids are only numbers
+    if "site" in lifetimes.columns:  # a trace's ids are only numbers
         return
     letters = (right - left) / (end - start) * _WIDTH_IN_LETTERS
     roomy = np.flatnonzero((letters >= 1) & (held.size > axes.get_ylim()[1] / 36))
     for i in roomy[np.argsort(-(letters * held.size)[roomy])[:_MOST_LABELS]]:
-        name = _printable(plan.lifetimes.ids[held.rows[i]])
+        name = _printable(lifetimes.ids[held.rows[i]])
         if len(name) < letters[i]:
             x, y = corners[i].mean(axis=0)
             axes.text(x, y, name, ha="center", va="center", size=7.5, color=_INK, parse_math=False)

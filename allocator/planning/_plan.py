@@ -82,9 +82,10 @@ class Plan:
 
     def plot(self, path: AnyPath) -> None:
         """Draws address against time, as SVG or PNG. It needs matplotlib, from the `plot` extra."""
-        from allocator.planning import _drawing
+        from allocator.planning._drawing import draw_plan, save
 
-        _drawing.save(_drawing.draw_plan(self), path)
+        held = held_periods(self.lifetimes)
+        save(draw_plan(self.lifetimes, held, self.offsets, self.lower_bound, self.capacity), path)
 
     def __repr__(self) -> str:
         quality = "optimal" if self.optimal else f"lower bound {format_size(self.lower_bound)}"

@@ -42,6 +42,7 @@ def write_page(lifetimes: Lifetimes, path: AnyPath, title: str) -> dict[str, Any
         "Planned": format_size(plan.size),
         "Buffers": f"{len(lifetimes):,}",
     }
+    layout = _drawing.draw_plan(lifetimes, held, plan.offsets, plan.lower_bound, plan.capacity)
     page = f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{escape(title)}</title><style>{_STYLE}</style>
@@ -53,7 +54,7 @@ def write_page(lifetimes: Lifetimes, path: AnyPath, title: str) -> dict[str, Any
 {_table(figures["sites"], figures["peak_live_bytes"])}
 <h2>What a plan would save</h2>
 <p>{_saving(plan, figures["arena_bytes"])}</p>
-{_drawing.inline_svg(_drawing.draw_plan(plan, held))}
+{_drawing.inline_svg(layout)}
 </html>
 """
     with replacing(path) as file:

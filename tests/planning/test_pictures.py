@@ -8,7 +8,9 @@ from problems import scattered, solved
 from support import MiB, python
 
 from allocator import tracing
-from allocator.planning import Lifetimes, _drawing
+from allocator.planning import Lifetimes
+from allocator.planning._drawing import draw_plan
+from allocator.planning._held import held_periods
 
 HOSTILE = "<script>x</script>$\\a$&"
 
@@ -27,9 +29,15 @@ class Page(HTMLParser):
         self.text.append(data.strip())
 
 
+def axes_of(lifetimes):
+    plan = solved(lifetimes)
+    figure = draw_plan(lifetimes, held_periods(lifetimes), plan.offsets, plan.lower_bound, None)
+    return figure.axes[0]
+
+
 def test_each_block_is_drawn_where_it_is_held():
     lifetimes = Lifetimes([0, 2, 6], [6, 4, 9], [10, 8, 10], gaps={0: [(2, 4)]}, alias={2: 0})
-    [blocks] = _drawing.draw_plan(solved(lifetimes)).axes[0].collections
+    [blocks] = axes_of(lifetimes).collections
     boxes = sorted(tuple(path.get_extents().extents) for path in blocks.get_paths())
     assert boxes == [(0, 0, 2, 10), (2, 0, 4, 8), (4, 0, 9, 10)]
 
@@ -51,7 +59,7 @@ def test_a_large_plan_makes_small_files_that_show_it(tmp_path):
 def test_thinning_a_curve_keeps_its_peak():
     lower = np.arange(50_000)
     lifetimes = Lifetimes(lower, lower + 1, np.where(lower == 31_337, 999, 1))
-    live_bytes = _drawing.draw_plan(solved(lifetimes)).axes[0].lines[0].get_ydata()
+    live_bytes = axes_of(lifetimes).lines[0].get_ydata()
     assert (len(live_bytes) < 2000, live_bytes.max()) == (True, 999)
 
 
