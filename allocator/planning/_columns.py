@@ -1,4 +1,4 @@
-"""From what callers pass to arrays of 64-bit integers, with nothing rounded or wrapped."""
+"""Converts what callers pass to arrays of 64-bit integers, with nothing rounded or wrapped."""
 
 import numbers
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ Integers: TypeAlias = npt.NDArray[np.int64]
 
 
 def to_integers(values: Any, name: str, missing: int | None = None) -> Integers:
-    """A read-only copy. None stands for `missing`, where that is allowed."""
+    """Returns a read-only copy. None stands for `missing`, where that is allowed."""
     if not hasattr(values, "__len__") or isinstance(values, (str, bytes, dict, set)):
         raise TypeError(f"{name} has a whole number for each buffer, not {values!r:.60}")
     if getattr(values, "ndim", 1):
@@ -35,12 +35,12 @@ def check_count(count: int, name: str) -> None:
 def _converted(values: Any, name: str, missing: int | None) -> Integers:
     try:
         array = np.array(values)
-    except ValueError:  # ragged
+    except ValueError:  # NumPy refuses rows of different lengths.
         array = np.array(values, object)
     if array.ndim != 1:
         raise ValueError(f"{name} must have one dimension, not the shape {array.shape}")
     if array.dtype.kind != "i":
-        # One by one, since NumPy would make floats of a list with a very large integer in it.
+        # Items are converted singly, since NumPy makes floats of a list with a huge integer in it.
         items = values if isinstance(values, (list, tuple)) else array.tolist()
         whole = [to_integer(item, name, row, missing) for row, item in enumerate(items)]
         array = np.array(whole, np.int64)

@@ -24,7 +24,7 @@ except ModuleNotFoundError:
     raise ModuleNotFoundError("pictures need matplotlib: install the 'plot' extra") from None
 
 _PALETTE = "#4e79a7", "#f28e2b", "#59a14f", "#b07aa1", "#76b7b2", "#edc948", "#ff9da7", "#9c755f"
-_INK, _ALARM = "#1d2430", "#d62728"
+_TEXT_COLOUR, _CAPACITY_COLOUR = "#1d2430", "#d62728"
 _MOST_VECTORS, _MOST_LABELS, _CURVE_POINTS = 2000, 80, 500
 _WIDTH_IN_LETTERS = 150
 
@@ -55,17 +55,17 @@ def draw_plan(
     names, groups = _frameworks(lifetimes, held)
     _draw_blocks(axes, lifetimes, held, offsets, groups if len(names) > 1 else None)
 
-    times, load = _thinned(axes, *held.load())
+    times, load = _downsampled(axes, *held.load())
     handles = [
         Patch(color=_PALETTE[i], label=name) for i, name in enumerate(names) if len(names) > 1
     ]
-    lines = axes.step(times, load, where="post", color=_INK, lw=0.7, label="live bytes")
+    lines = axes.step(times, load, where="post", color=_TEXT_COLOUR, lw=0.7, label="live bytes")
     quality = "optimal" if size == lower_bound else f"lower bound {format_size(lower_bound)}"
     label = f"plan: {format_size(size)}, {quality}"
-    lines.append(axes.axhline(size, color=_INK, lw=0.8, ls="--", label=label))
+    lines.append(axes.axhline(size, color=_TEXT_COLOUR, lw=0.8, ls="--", label=label))
     if capacity is not None:
         label = f"capacity: {format_size(capacity)}"
-        lines.append(axes.axhline(capacity, color=_ALARM, lw=1, label=label))
+        lines.append(axes.axhline(capacity, color=_CAPACITY_COLOUR, lw=1, label=label))
     _legend(figure, [*lines, *handles])
     return figure
 
@@ -75,12 +75,12 @@ def draw_load(lifetimes: Lifetimes, held: Held) -> Figure:
     figure, axes = _canvas(held, int(total.max(initial=0)), "live bytes", height=3.6)
     names, groups = _frameworks(lifetimes, held)
     if len(times):
-        shown, _ = _thinned(axes, times, total)
+        shown, _ = _downsampled(axes, times, total)
         layers = [
             held.load(groups == i)[1][np.searchsorted(times, shown)] for i in range(len(names))
         ]
         axes.stackplot(shown, layers, colors=_PALETTE, step="post", lw=0)
-        axes.axvline(times[total.argmax()], color=_INK, lw=0.8, ls="--")
+        axes.axvline(times[total.argmax()], color=_TEXT_COLOUR, lw=0.8, ls="--")
         _legend(figure, [Patch(color=_PALETTE[i], label=name) for i, name in enumerate(names)])
     return figure
 
@@ -110,7 +110,7 @@ def _time_range(held: Held) -> tuple[float, float]:
 
 
 def _frameworks(lifetimes: Lifetimes, held: Held) -> tuple[list[str], Integers]:
-    """Their names, and which of them each period belongs to."""
+    """Gives the frameworks' names, and the index of each period's framework."""
     cells = lifetimes.columns.get("framework")
     if cells is None:
         return ["live bytes"], np.zeros(len(held.rows), np.int64)
@@ -137,7 +137,7 @@ def _draw_blocks(
     colours = mpl.colors.to_rgba_array(_PALETTE)[hues]
     colours += (1 - colours) * random.uniform(0, 0.45, (len(offsets), 1))[held.rows]
     many = len(corners) > _MOST_VECTORS
-    # Pixels get a hairline of their own colour, or blocks thinner than one would fade away.
+    # Rasterized blocks get an outline of their own colour, or those under a pixel would vanish.
     edges = (
         {"edgecolors": "face", "linewidths": 0.15}
         if many
@@ -146,19 +146,21 @@ def _draw_blocks(
     blocks = PolyCollection(corners, facecolors=colours, rasterized=many, **edges)  # type: ignore[arg-type]
     axes.add_collection(blocks, autolim=False)
 
-    if "site" in lifetimes.columns:  # a trace's ids are only numbers
+    if "site" in lifetimes.columns:  # A trace's ids are mere numbers, so they get no labels.
         return
     letters = (right - left) / (end - start) * _WIDTH_IN_LETTERS
-    roomy = np.flatnonzero((letters >= 1) & (held.size > axes.get_ylim()[1] / 36))
-    for i in roomy[np.argsort(-(letters * held.size)[roomy])[:_MOST_LABELS]]:
+    large = np.flatnonzero((letters >= 1) & (held.size > axes.get_ylim()[1] / 36))
+    for i in large[np.argsort(-(letters * held.size)[large])[:_MOST_LABELS]]:
         name = _printable(lifetimes.ids[held.rows[i]])
         if len(name) < letters[i]:
             x, y = corners[i].mean(axis=0)
-            axes.text(x, y, name, ha="center", va="center", size=7.5, color=_INK, parse_math=False)
+            axes.text(
+                x, y, name, ha="center", va="center", size=7.5, color=_TEXT_COLOUR, parse_math=False
+            )
 
 
-def _thinned(axes: Axes, times: Integers, load: Integers) -> tuple[Integers, Integers]:
-    """The highest point of each slice of time, so that no peak is lost."""
+def _downsampled(axes: Axes, times: Integers, load: Integers) -> tuple[Integers, Integers]:
+    """Keeps the highest point of each slice of time, so that no peak is lost."""
     if len(times) <= _CURVE_POINTS:
         return times, load
     start, end = axes.get_xlim()

@@ -1,4 +1,4 @@
-"""When memory is held, once aliases and gaps are taken into account."""
+"""Works out when memory is held, once aliases and gaps are taken into account."""
 
 import itertools
 from collections import defaultdict
@@ -20,7 +20,7 @@ class Held(NamedTuple):
     size: Integers
 
     def load(self, chosen: object = slice(None)) -> tuple[Integers, Integers]:
-        """The times at which any period begins or ends, and what the `chosen` ones hold then."""
+        """Gives the times at which any period begins or ends, and the `chosen` ones' bytes then."""
         times = np.unique(np.concatenate([self.lower, self.upper]))
         changes = np.zeros(len(times), np.int64)
         lower, upper, size = (column[chosen] for column in self[1:])  # type: ignore[call-overload]
@@ -29,8 +29,8 @@ class Held(NamedTuple):
         return times, changes.cumsum()
 
 
-def family_lives(lifetimes: Lifetimes) -> tuple[Integers, Integers, Integers]:
-    """The rows that are not aliases, each with its life stretched over those of its aliases."""
+def root_lives(lifetimes: Lifetimes) -> tuple[Integers, Integers, Integers]:
+    """Gives the rows that are not aliases, each with its life extended over its aliases' lives."""
     roots, lower, upper = _roots(lifetimes), lifetimes.lower.copy(), lifetimes.upper.copy()
     np.minimum.at(lower, roots, lifetimes.lower)
     np.maximum.at(upper, roots, lifetimes.upper)
@@ -39,27 +39,27 @@ def family_lives(lifetimes: Lifetimes) -> tuple[Integers, Integers, Integers]:
 
 
 def events_in_order(lower: Integers, upper: Integers) -> Iterator[tuple[int, int]]:
-    """Whether each is a birth, and whose. Deaths come first, since lives are half-open."""
+    """Gives (is_birth, index) by time. At one time deaths come first, since lives are half-open."""
     order = np.argsort(np.concatenate([upper, lower]), kind="stable").tolist()
     return (divmod(event, len(lower)) for event in order)
 
 
 def held_periods(lifetimes: Lifetimes) -> Held:
-    """As the solver sees it: a gap that keeps anything keeps all."""
-    periods = np.stack(family_lives(lifetimes), axis=1)
+    """A gap that keeps any bytes counts as keeping all of them, as it does in the solver."""
+    periods = np.stack(root_lives(lifetimes), axis=1)
     gaps = lifetimes.gaps[lifetimes.gaps[:, 3] == lifetimes.gaps[:, 4], :3]
     if len(gaps):
         roots = _roots(lifetimes)
         lives = np.stack([np.arange(len(lifetimes)), lifetimes.lower, lifetimes.upper], axis=1)
-        broken = roots[gaps[:, 0]]
-        # For each family and time, the change in its lives and in its gaps.
+        gapped_roots = roots[gaps[:, 0]]
+        # For each root and time, this counts the change in live members and in open gaps.
         changes: dict[tuple[int, int], list[int]] = defaultdict(lambda: [0, 0])
-        for kind, table in enumerate([lives[np.isin(roots, broken)], gaps]):
+        for kind, table in enumerate([lives[np.isin(roots, gapped_roots)], gaps]):
             for row, lower, upper in table.tolist():
                 changes[int(roots[row]), lower][kind] += 1
                 changes[int(roots[row]), upper][kind] -= 1
         pieces = np.array(_pieces(changes), np.int64).reshape(-1, 3)
-        periods = np.concatenate([periods[~np.isin(periods[:, 0], broken)], pieces])
+        periods = np.concatenate([periods[~np.isin(periods[:, 0], gapped_roots)], pieces])
     rows, lower, upper = periods.T
     return Held(rows, lower, upper, lifetimes.size[rows])
 

@@ -98,7 +98,7 @@ class Lifetimes:
 
     @property
     def ids(self) -> tuple[str, ...]:
-        """The row numbers, if none were given."""
+        """The ids are the row numbers if none were given."""
         if self._ids is None:
             self._ids = tuple(map(str, range(len(self))))
         return self._ids
@@ -162,7 +162,7 @@ class Lifetimes:
         return {name: row for row, name in enumerate(self.ids)}
 
     def _entries(self, given: Any, name: str) -> Iterable[tuple[int, Any]]:
-        """Pairs of a row and its entry, from either form of a constraint."""
+        """Gives each row with its entry, whether the constraint is a sequence or a mapping."""
         if not isinstance(given, Mapping):
             if isinstance(given, str) or not hasattr(given, "__len__"):
                 raise TypeError(f"{name} has an entry for each buffer, or is a mapping")
@@ -192,7 +192,8 @@ class Lifetimes:
             self._constraints[name] = column
 
     def _read_gaps(self, given: Any) -> Integers:
-        if isinstance(given, np.ndarray) and given.shape[1:] == (5,):  # as `gaps` gives them
+        # An array of five columns is the form that the property `gaps` returns.
+        if isinstance(given, np.ndarray) and given.shape[1:] == (5,):
             return to_table(given, "gaps")
         table = []
         for row, gaps in () if given is None else self._entries(given, "gaps"):

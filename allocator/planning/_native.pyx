@@ -1,4 +1,4 @@
-"""The core's planner. Its messages name buffers by index."""
+"""Binds the core's planner, whose messages name buffers by index."""
 
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport int64_t
@@ -27,30 +27,30 @@ def solve(lifetimes, offsets, capacity, effort, time_limit, method, progress):
     """Fills `offsets`, and returns the fields of `allocator_plan`."""
     cdef allocator_problem problem = borrow(lifetimes)
     cdef int64_t* places = <int64_t*>first(offsets, problem.count)
-    cdef list listener = [progress, None]
+    cdef list state = [progress, None]
     cdef capi.allocator_plan_options options = capi.allocator_plan_options(
         struct_size=sizeof(capi.allocator_plan_options), capacity=capacity, effort=effort,
-        time_limit=time_limit, method=method, progress=tell, context=<void*>listener)
+        time_limit=time_limit, method=method, progress=report_progress, context=<void*>state)
     cdef capi.allocator_plan plan
     plan.struct_size = sizeof(plan)
     with nogil:
         status = capi.allocator_plan_solve(&problem, &options, places, &plan)
-    if listener[1] is not None:
-        raise listener.pop()
+    if state[1] is not None:
+        raise state.pop()
     check(status)
     return plan
 
 
-cdef int tell(void* context, int64_t size, int64_t lower_bound) noexcept with gil:
+cdef int report_progress(void* context, int64_t size, int64_t lower_bound) noexcept with gil:
     """`context` holds the user's function, and a place for what it or a signal handler raises."""
-    cdef list listener = <list>context
+    cdef list state = <list>context
     try:
         PyErr_CheckSignals()
-        if listener[0] is None:
+        if state[0] is None:
             return False
-        return bool(listener[0](None if size < 0 else size, lower_bound)) and size >= 0
+        return bool(state[0](None if size < 0 else size, lower_bound)) and size >= 0
     except BaseException as error:
-        listener[1] = error
+        state[1] = error
         return True
 
 

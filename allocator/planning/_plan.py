@@ -20,9 +20,9 @@ _LEAST_ALIGNMENT, _MOST_ALIGNMENT = 64, 2 << 20
 class Overflow(NamedTuple):
     """Where a plan exceeds its capacity."""
 
-    #: When too much is live, if it ever is; else when the plan is highest.
+    #: The time at which the live bytes exceed the capacity, or else the plan is highest.
     instant: int
-    #: The ids of those that end past the capacity then, highest first.
+    #: The ids of the buffers that end past the capacity then, highest first.
     buffers: tuple[str, ...]
 
 
@@ -37,7 +37,7 @@ class Plan:
     lower_bound: int
     #: The most bytes that are held at one time.
     max_load: int
-    #: When that is, if it exceeds the capacity; else when the plan is highest.
+    #: The time of `max_load` if that exceeds the capacity, or else of the plan's highest point.
     peak_time: int
     capacity: int | None
 
@@ -61,7 +61,7 @@ class Plan:
         held, over = held_periods(lifetimes), ends > self.capacity
         now = held.rows[(held.lower <= self.peak_time) & (self.peak_time < held.upper)]
         rows, instant = np.sort(now[over[now]]), self.peak_time
-        if not len(rows):  # only an empty buffer is past the capacity
+        if not len(rows):  # Only an empty buffer is past the capacity.
             rows = np.array([ends.argmax()])
             instant = int(lifetimes.lower[rows[0]])
         rows = rows[np.argsort(-ends[rows], kind="stable")]

@@ -1,7 +1,7 @@
-// Where in its Python code the calling thread is.
+// Finds the line of Python code that the calling thread is running.
 //
 // PyTorch and ONNX Runtime allocate without the GIL, and taking it inside an allocator could
-// deadlock. But a thread's own frames stand still while it runs native code, so they are read in
+// deadlock. But a thread's own frames do not change while it runs native code, so they are read in
 // place, through the interpreter's private header, and no object is made or counted.
 #pragma once
 
@@ -39,7 +39,7 @@ inline PyCodeObject* code_of(_PyInterpreterFrame* frame) {
 #endif
 }
 
-/// For a frame that has begun to run Python code, and is not one of the interpreter's own.
+/// Whether the frame has begun to run Python code, and is not one of the interpreter's own.
 inline bool is_real(_PyInterpreterFrame* frame) {
 #if PY_VERSION_HEX >= 0x030c0000
   if (frame->owner == FRAME_OWNED_BY_CSTACK) return false;
@@ -67,8 +67,9 @@ inline bool is_in_a_framework(PyObject* file) {
       PyUnicode_IS_ASCII(file) ? std::string_view(static_cast<const char*>(PyUnicode_DATA(file)),
                                                   PyUnicode_GET_LENGTH(file))
                                : std::string_view(tail, write_tail(tail, file, sizeof tail) - tail);
-  if (path.substr(0, 8) == "<frozen ") return true;               // on the way to an import
-  if (path.find("/allocator/hooks/_") != path.npos) return true;  // our wrappers of theirs
+  // The import machinery and our wrappers of framework functions are not the user's code either.
+  if (path.substr(0, 8) == "<frozen ") return true;
+  if (path.find("/allocator/hooks/_") != path.npos) return true;
   constexpr std::string_view kFolder = "-packages/";
   const size_t found = path.rfind(kFolder);
   if (found == path.npos) return false;

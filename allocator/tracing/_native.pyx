@@ -1,4 +1,4 @@
-"""The core's recorder, with Python's call sites."""
+"""Binds the core's recorder, and gives it Python's call sites."""
 
 import os
 
@@ -16,7 +16,7 @@ cdef extern from "tracing/_call_site.hpp" nogil:
 @cython.final
 @cython.no_gc_clear
 cdef class Recording:
-    """`role` is one of those in src/trace/recorder.hpp."""
+    """`role` names a `Recorder::Role` of src/trace/recorder.hpp."""
 
     cdef Arena arena
     cdef void* recording

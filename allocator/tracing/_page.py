@@ -1,4 +1,4 @@
-"""The page of `report`: who holds the peak, and what a plan would save."""
+"""Writes the page of `report`: which call sites hold the peak, and what a plan would save."""
 
 import warnings
 from collections import Counter
@@ -88,7 +88,7 @@ def _measure(held: Held, plan: Plan) -> dict[str, Any]:
 
 
 def _reserved_by_arena(lifetimes: Lifetimes) -> int | None:
-    """None where this machine's arena cannot serve the sizes or alignments."""
+    """Returns None where this machine's arena cannot serve the sizes or alignments."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return replay(lifetimes).stats.peak_reserved_bytes

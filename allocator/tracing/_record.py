@@ -1,4 +1,4 @@
-"""Recording, to a file of the caller's or to a temporary one."""
+"""Records a trace, to the caller's file or to a temporary one."""
 
 import atexit
 import contextlib
@@ -24,7 +24,7 @@ class Trace:
         self.path = path
 
     def lifetimes(self) -> "Lifetimes":
-        """In order of birth, with the `columns` framework, thread, stream and site."""
+        """Reads the blocks by birth, with the `columns` framework, thread, stream and site."""
         from allocator.planning import read_csv
 
         return read_csv(self.path)
@@ -34,15 +34,16 @@ class Trace:
 def record(arena: Arena | None = None, path: AnyPath | None = None) -> Iterator[Trace]:
     """Records the blocks that any thread takes from `arena`, or from the default one.
 
-    Without a `path` the file is temporary, and goes with the `Trace`. With one, a forked child
-    writes its own beside it, with its process id in the name.
+    Without a `path` the file is temporary, and is deleted with the `Trace`. With one, a forked
+    child writes its own beside it, with its process id in the name.
     """
     arena = default_arena() if arena is None else arena
     if not isinstance(arena, Arena):
         raise TypeError(f"record() takes an Arena, not {type(arena).__name__}")
     trace = _temporary_trace() if path is None else Trace(writable(path, special=False))
     stop = Recording(arena, str(trace.path), "alone" if path is None else "parent").stop
-    atexit.register(stop)  # a daemon thread's frames must not be read once Python has freed them
+    # Recording stops at exit, or it would read a daemon thread's frames after Python frees them.
+    atexit.register(stop)
     try:
         yield trace
     finally:

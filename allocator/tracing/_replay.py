@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Replay:
     """How a replay ended."""
 
-    #: At the end, or at the refusal.
+    #: The arena's statistics at the end, or at the refusal.
     stats: Stats
     #: The row that was refused, and the arena's message.
     refused: int | None = None
@@ -37,14 +37,14 @@ def replay(
     The memory is never touched, so a trace may be larger than this machine; but if the system
     itself refuses a buffer there is no answer, and OutOfMemoryError is raised.
     """
-    from allocator.planning._held import events_in_order, family_lives
+    from allocator.planning._held import events_in_order, root_lives
     from allocator.planning._lifetimes import require_lifetimes
 
     require_lifetimes(lifetimes)
     if (lifetimes.fixed >= 0).any() or len(lifetimes.gaps):
         message = "allocator: a replay ignores fixed offsets and gaps, since an arena has neither"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    rows, lower, upper = family_lives(lifetimes)
+    rows, lower, upper = root_lives(lifetimes)
     sizes, alignments = lifetimes.size[rows].tolist(), lifetimes.alignment[rows].tolist()
 
     arena = Arena(device, limit, idle_delay=None)
@@ -66,7 +66,7 @@ def replay(
 
 
 def _limit_refuses(arena: Arena, size: int, alignment: int) -> bool:
-    """Whether the limit, and not the system, is why a request failed. It lifts the limit."""
+    """Whether the limit, and not the system, is why a request failed. This removes the limit."""
     if arena.limit is None:
         return False
     if arena.stats().live_bytes + size > arena.limit:

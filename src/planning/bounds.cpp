@@ -19,9 +19,9 @@ Bounds find_bounds(const Instance& instance) {
   if (instance.grain() == 1) return bounds;
   const auto padded =
       instance.sum_by_instant([&](const Item& item) { return instance.padded(item); });
-  const auto spared = greatest_padding(instance);
+  const auto top_padding = greatest_padding(instance);
   for (Instant t = 0; t < instance.instants(); ++t) {
-    bounds.least_size = std::max(bounds.least_size, padded[t] - spared[t]);
+    bounds.least_size = std::max(bounds.least_size, padded[t] - top_padding[t]);
   }
   return bounds;
 }

@@ -13,7 +13,8 @@ struct Bounds {
 
 Bounds find_bounds(const Instance& instance);
 
-/// For each instant, the most padding that a live item has: the topmost needs none.
+/// Gives, for each instant, the most padding that a live item has. A bound may leave that much out,
+/// because the topmost item needs no padding.
 std::vector<Bytes> greatest_padding(const Instance& instance);
 
 }  // namespace allocator::core::planning

@@ -12,17 +12,17 @@ namespace allocator::core::planning {
 using Work = uint64_t;
 constexpr Work kEndless = UINT64_MAX / 2;
 
-/// Unwinds to whoever keeps the best plan.
+/// Budget throws this to stop a solver. The caller that holds the best plan catches it.
 struct Halt {};
 
-/// Counts work, and throws Halt when the work or the time is up, or the caller has had enough.
+/// Counts work, and throws Halt when the work or the time is up, or the caller asks to stop.
 class Budget {
  public:
   /// `wants_to_stop` is called every 20 ms.
   Budget(Work limit, double deadline, std::function<bool()> wants_to_stop)
       : limit_(limit), deadline_(deadline), wants_to_stop_(std::move(wants_to_stop)) {}
 
-  /// Until this is called only the caller can stop the work: there must be a first plan.
+  /// Turns the limits on. They are off at first, because a first plan must be made at any cost.
   void enforce() { enforced_ = true; }
 
   bool is_enforced() const { return enforced_; }
@@ -40,8 +40,8 @@ class Budget {
     next_poll_ = spent_ + 50'000;
     const double now = read_clock();
     if (enforced_ && (spent_ >= limit_ || now >= deadline_)) throw Halt{};
-    if (now < next_question_) return;
-    next_question_ = now + 0.02;
+    if (now < next_callback_) return;
+    next_callback_ = now + 0.02;
     if (wants_to_stop_()) throw Halt{};
   }
 
@@ -51,7 +51,7 @@ class Budget {
   bool enforced_ = false;
   Work spent_ = 0;
   Work next_poll_ = 0;
-  double next_question_ = 0;
+  double next_callback_ = 0;
 };
 
 }  // namespace allocator::core::planning

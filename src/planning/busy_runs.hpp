@@ -13,7 +13,7 @@ class BusyRuns {
  public:
   explicit BusyRuns(Instant instants)
       : words_((instants + 1) / 64 + 1), summary_(words_.size() / 64 + 1), last_(instants + 2) {
-    // Everything is kept one place on, which leaves room for a sentinel at each end.
+    // Instant t is stored at index t + 1, which leaves room for a sentinel at each end.
     mark(0);
     mark(instants + 1);
   }
@@ -28,7 +28,7 @@ class BusyRuns {
     if ((words_[word] &= ~bit(run.first + 1)) == 0) summary_[word / 64] &= ~bit(word);
   }
 
-  /// Empty if `instant` is busy.
+  /// Returns the free stretch around `instant`, or an empty one if `instant` is busy.
   Run free_stretch_at(Instant instant) const {
     const Instant first = last_[at_or_before(instant + 1)];
     return {first, first > instant ? first : static_cast<Instant>(after(instant + 1) - 1)};

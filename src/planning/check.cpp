@@ -11,14 +11,14 @@ namespace {
 
 using std::to_string;
 
-/// A root and its aliases, at one time of the sweep.
-struct Family {
+/// The state of a root buffer and its aliases at one time in the sweep over events.
+struct AliasGroup {
   int32_t not_ended = 0;
   int32_t alive = 0;
   int32_t in_gaps = 0;
   bool begun = false;
   const allocator_gap* own_gap = nullptr;
-  /// Where its entry among the held bytes begins.
+  /// The group's key in the map of held bytes, or ALLOCATOR_NONE if it holds none.
   int64_t held_at = ALLOCATOR_NONE;
 };
 
@@ -47,11 +47,11 @@ std::vector<Event> list_events(const Problem& problem, const int64_t* offsets) {
   return events;
 }
 
-/// The bytes of its root that a family holds.
-std::pair<int64_t, int64_t> held_by(const Family& family, int64_t size) {
-  const bool between_lives = family.alive == 0 && family.begun && family.not_ended != 0;
-  if (family.alive > family.in_gaps || between_lives) return {0, size};
-  if (family.own_gap != nullptr) return {family.own_gap->kept_from, family.own_gap->kept_to};
+/// Returns the range of the root's bytes that the group holds now.
+std::pair<int64_t, int64_t> held_by(const AliasGroup& group, int64_t size) {
+  const bool between_lives = group.alive == 0 && group.begun && group.not_ended != 0;
+  if (group.alive > group.in_gaps || between_lives) return {0, size};
+  if (group.own_gap != nullptr) return {group.own_gap->kept_from, group.own_gap->kept_to};
   return {0, 0};
 }
 
@@ -70,26 +70,26 @@ std::string describe(const Problem& problem, const int64_t* offsets, size_t root
 
 std::string find_collision(const Problem& problem, const int64_t* offsets) {
   const std::vector<Event> events = list_events(problem, offsets);
-  std::vector<Family> families(problem.count());
-  for (size_t i = 0; i < problem.count(); ++i) ++families[problem.root(i)].not_ended;
-  std::map<int64_t, std::pair<int64_t, size_t>> held;  // from the first byte to the end and root
+  std::vector<AliasGroup> groups(problem.count());
+  for (size_t i = 0; i < problem.count(); ++i) ++groups[problem.root(i)].not_ended;
+  // `held` maps the first byte of each held range to its end and its root.
+  std::map<int64_t, std::pair<int64_t, size_t>> held;
 
   for (auto now = events.begin(), next = now; now != events.end(); now = next) {
     for (; next != events.end() && next->time == now->time; ++next) {
       const size_t root = problem.root(next->buffer);
-      Family& family = families[root];
-      (next->gap != nullptr ? family.in_gaps : family.alive) += next->change;
-      family.begun = true;
-      if (next->gap == nullptr && next->change < 0) --family.not_ended;
-      if (next->buffer == root && next->gap)
-        family.own_gap = next->change > 0 ? next->gap : nullptr;
-      held.erase(family.held_at);
-      family.held_at = ALLOCATOR_NONE;
+      AliasGroup& group = groups[root];
+      (next->gap != nullptr ? group.in_gaps : group.alive) += next->change;
+      group.begun = true;
+      if (next->gap == nullptr && next->change < 0) --group.not_ended;
+      if (next->buffer == root && next->gap) group.own_gap = next->change > 0 ? next->gap : nullptr;
+      held.erase(group.held_at);
+      group.held_at = ALLOCATOR_NONE;
     }
     for (auto event = now; event != next; ++event) {
       const size_t root = problem.root(event->buffer);
-      const auto [from, to] = held_by(families[root], problem.size(root));
-      if (from == to || families[root].held_at != ALLOCATOR_NONE) continue;
+      const auto [from, to] = held_by(groups[root], problem.size(root));
+      if (from == to || groups[root].held_at != ALLOCATOR_NONE) continue;
       const int64_t begin = offsets[root] + from, end = offsets[root] + to;
       const auto above = held.lower_bound(end);
       if (above != held.begin() && std::prev(above)->second.first > begin) {
@@ -98,7 +98,7 @@ std::string find_collision(const Problem& problem, const int64_t* offsets) {
                " overlap at time " + to_string(now->time);
       }
       held.emplace_hint(above, begin, std::pair{end, root});
-      families[root].held_at = begin;
+      groups[root].held_at = begin;
     }
   }
   return "";

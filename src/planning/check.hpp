@@ -11,8 +11,8 @@ namespace allocator::core::planning {
 /// Throws an Error that names the buffers at fault.
 void check(const Problem& problem, const int64_t* offsets, int64_t capacity);
 
-/// Describes the first two buffers that overlap, or is empty. Only the offsets of roots are read,
-/// and those that are ALLOCATOR_NONE are passed over.
+/// Describes the first two buffers that overlap, or returns an empty string. It reads only the
+/// offsets of roots, and skips those that are ALLOCATOR_NONE.
 std::string find_collision(const Problem& problem, const int64_t* offsets);
 
 }  // namespace allocator::core::planning

@@ -22,7 +22,7 @@ FitTree::FitTree(const Instance& instance, Budget& budget)
   points_.resize((count + kLeafSize - 1) / kLeafSize * kLeafSize);
 }
 
-/// The node has room for the points from `begin` to `end`; the last nodes are short of them.
+/// Builds the node for the points from `begin` to `end`. The last nodes may have fewer points.
 void FitTree::build(size_t node, size_t begin, size_t end) {
   const auto at = [&](size_t i) { return points_.begin() + std::min(i, points_.size()); };
   Run inner{0, UINT32_MAX}, outer{UINT32_MAX, 0};

@@ -14,7 +14,7 @@ class FitTree {
 
   FitTree(const Instance& instance, Budget& budget);
 
-  /// Puts every item in that is not fixed. Of equal priorities, the earlier item wins.
+  /// Inserts every item that is not fixed. Of two equal priorities, the earlier item's wins.
   void fill(const std::vector<uint32_t>& priorities);
 
   /// Removes and returns the best item inside `stretch`, or kNone.
@@ -22,7 +22,7 @@ class FitTree {
   void put_back(Index item, uint32_t priority);
 
  private:
-  /// The priority, then the item; zero for none.
+  /// A key has the priority in its high half and the item in its low half. Zero means no item.
   using Key = uint64_t;
 
   struct Point {

@@ -60,7 +60,7 @@ void Instance::sort_items(const std::vector<Period>& periods) {
   }
 }
 
-/// The live set is maximal at each birth that a death follows.
+/// The set of live items is maximal at each birth whose next event is a death.
 void Instance::find_instants(const std::vector<Period>& periods) {
   std::vector<int64_t> births, deaths;
   births.reserve(periods.size());
@@ -79,7 +79,7 @@ void Instance::find_instants(const std::vector<Period>& periods) {
 }
 
 void Instance::make_runs(const std::vector<Period>& periods) {
-  // Most answers are close to the last, so the search widens from there.
+  // The instant sought is usually close to `start`, so the search widens from there.
   const auto instant_from = [&](Instant start, int64_t time) {
     size_t reach = 8;
     while (start + reach < times_.size() && times_[start + reach] < time) reach *= 8;
@@ -108,7 +108,8 @@ void Instance::make_runs(const std::vector<Period>& periods) {
 }
 
 void Instance::measure() {
-  Bytes common = 0;  // divides every offset that resting on other items can give
+  // `common` divides every offset that an item gets by resting on others.
+  Bytes common = 0;
   for (const Item& item : items_) {
     if (common != 1)
       common = std::gcd(std::gcd(common, item.size), item.is_fixed() ? item.fixed : 0);

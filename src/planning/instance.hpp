@@ -8,7 +8,7 @@
 
 namespace allocator::core::planning {
 
-/// Real ones are below 2^63, so the sum of two cannot overflow.
+/// Sizes and offsets are below 2^63, so the sum of two cannot overflow.
 using Bytes = uint64_t;
 using Offsets = std::vector<Bytes>;
 constexpr Bytes kNowhere = UINT64_MAX;
@@ -18,7 +18,7 @@ using Index = uint32_t;
 /// A time at which a maximal set of items is live. No other time matters.
 using Instant = uint32_t;
 
-/// Both are half-open: one in the caller's time, and one in instants.
+/// A Period is in the caller's time and a Run is in instants. Both are half-open.
 struct Period {
   int64_t lower, upper;
 };
@@ -36,21 +36,21 @@ struct Slice {
   size_t size() const { return to - from; }
 };
 
-/// What is placed as one: a buffer with its aliases.
+/// An item is a buffer together with its aliases, which the solvers place as one.
 struct Item {
   Bytes size;  ///< not zero
-  /// Its offset is `phase` more than a multiple of `alignment`.
+  /// The item's offset must be `phase` more than a multiple of `alignment`.
   Bytes alignment = 1;
   Bytes phase = 0;
   Bytes fixed = kNowhere;
-  /// Orders items that are otherwise equal.
+  /// This hash of the item's constraints breaks ties, so that row order cannot change a plan.
   uint64_t fingerprint = 0;
-  /// What the instance's maker knows it by.
+  /// The item's index in the problem or the larger instance that it came from.
   Index source = 0;
-  /// Its periods among those given to the instance; afterwards, its runs there.
+  /// The item's range in the periods given to Instance, which changes it to a range of runs.
   Index runs_begin = 0, runs_end = 0;
 
-  // Set by the instance:
+  // Instance sets these two. The hull spans from the item's first run to its last.
   Run hull = {};
   uint32_t log_duration = 0;
 
@@ -87,18 +87,19 @@ class Instance {
 
   /// Whether no item is aligned, fixed or has gaps, so that stacked items can change places.
   bool is_plain() const { return plain_; }
-  /// Every offset is a multiple of this.
+  /// Every offset in a plan is a multiple of the grain.
   Bytes grain() const { return grain_; }
   Bytes padded(const Item& item) const {
     return grain_ == 1 ? item.size : (item.size + grain_ - 1) / grain_ * grain_;
   }
-  /// The least size of any plan is a multiple of this.
+  /// The size of an optimal plan is a multiple of the step.
   Bytes step() const { return step_; }
 
-  /// The sum over instants of the live items, and a bound on the pairs that are live together.
+  /// cells() sums the live items over all instants. pairs() bounds the pairs that are live
+  /// together.
   uint64_t cells() const { return cells_; }
   uint64_t pairs() const { return pairs_; }
-  /// A bound on the pairs of runs that overlap, which long gaps make far fewer.
+  /// Bounds the pairs of runs that overlap. With long gaps that is far below pairs().
   uint64_t pairs_of_runs() const;
 
   /// For each instant, the sum of `value(item)` over the items that are live.
@@ -117,8 +118,8 @@ class Instance {
     return sums;
   }
 
-  /// If only one common alignment keeps it from being plain: the same with every size padded, each
-  /// of whose plans is one of ours.
+  /// If the only constraint is one common alignment, returns a plain instance with every size
+  /// padded to it. Each plan of that instance is also a plan of this one.
   std::optional<Instance> padded_plain() const;
 
   size_t run_count() const { return runs_.size(); }

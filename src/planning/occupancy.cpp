@@ -14,35 +14,37 @@ constexpr size_t kBands = 32;
 constexpr ptrdiff_t kLookAhead = 8;
 
 /// Larger items go first, then longer ones, then earlier ones.
-struct Turn {
+struct Candidate {
   Bytes size;
   uint32_t log_duration;
   Index item;
   Run hull;
 
-  bool operator<(const Turn& other) const {
+  bool operator<(const Candidate& other) const {
     return std::tie(other.size, other.log_duration, item) <
            std::tie(size, log_duration, other.item);
   }
 };
 
-/// The items that are not fixed. All of one band go before all of the next; each is in order of
-/// birth.
-std::vector<std::vector<Turn>> bands_by_size(const Instance& instance, Budget& budget) {
-  const auto turn_of = [&](Index i) {
-    return Turn{instance[i].size, instance[i].log_duration, i, instance[i].hull};
+/// Divides the items that are not fixed into bands of sizes, largest first. Within a band they are
+/// in order of birth.
+std::vector<std::vector<Candidate>> bands_by_size(const Instance& instance, Budget& budget) {
+  const auto candidate_of = [&](Index i) {
+    return Candidate{instance[i].size, instance[i].log_duration, i, instance[i].hull};
   };
-  std::vector<Turn> sample, borders;
-  for (Index i = 0; i < instance.count(); i += 1 + scramble(i) % 128) sample.push_back(turn_of(i));
+  std::vector<Candidate> sample, borders;
+  for (Index i = 0; i < instance.count(); i += 1 + mix_bits(i) % 128)
+    sample.push_back(candidate_of(i));
   std::sort(sample.begin(), sample.end());
   for (size_t band = 1; band < kBands && sample.size() >= kBands; ++band)
     borders.push_back(sample[band * sample.size() / kBands]);
 
-  std::vector<std::vector<Turn>> bands(borders.size() + 1);
+  std::vector<std::vector<Candidate>> bands(borders.size() + 1);
   for (Index i = 0; i < instance.count(); ++i) {
     if (instance[i].is_fixed()) continue;
-    const Turn turn = turn_of(i);
-    bands[std::upper_bound(borders.begin(), borders.end(), turn) - borders.begin()].push_back(turn);
+    const Candidate candidate = candidate_of(i);
+    bands[std::upper_bound(borders.begin(), borders.end(), candidate) - borders.begin()].push_back(
+        candidate);
     budget.spend(100);
   }
   return bands;
@@ -64,7 +66,7 @@ Occupancy::Occupancy(const Instance& instance, Budget& budget)
        shift += kLevelShift) {
     levels_.push_back({shift, {}});
   }
-  // In this order every list grows at its end.
+  // Adding items in order of offset only appends to each list, which is cheapest.
   std::sort(fixed.begin(), fixed.end(), [](const Item* a, const Item* b) {
     return std::tie(a->fixed, a) < std::tie(b->fixed, b);
   });
@@ -81,7 +83,8 @@ void Occupancy::add(const Item& item, Bytes offset) {
       const auto above = std::upper_bound(list.begin(), list.end(), offset,
                                           [](Bytes a, const Place& b) { return a < b.offset; });
       budget_.spend(100 + (list.end() - above));
-      // Weights that all live alike become one place, where the holes between them are useless.
+      // Neighbours with the same run, such as a model's weights, merge into one place if no item
+      // fits between them. That keeps the lists short.
       Place* below = above != list.begin() ? &above[-1] : nullptr;
       if (below != nullptr && below->run.first == run.first && below->run.last == run.last &&
           offset < below->top + smallest_) {
@@ -105,7 +108,7 @@ Bytes Occupancy::lowest_fit(const Item& item, Bytes offset) {
     }
   }
 
-  // Merges the lists, as far as the first hole that is large enough.
+  // The lists are merged in order of offset, up to the first hole that is large enough.
   const auto is_higher = [](const Cursor& a, const Cursor& b) {
     return a.ahead.from->offset > b.ahead.from->offset;
   };
@@ -130,26 +133,26 @@ Bytes Occupancy::lowest_fit(const Item& item, Bytes offset) {
   return offset;
 }
 
-/// By size is at random in time, so a large instance would wait for memory at every step. But the
-/// order matters only between items that are live together. A band of sizes is sparse, and falls
-/// into groups that are not; taking those in order of time gives the same plan.
+/// Taking items strictly by size jumps about in time, so a large instance would miss the cache at
+/// every step. But the order matters only between items that are live together. Each band of sizes
+/// splits into groups that never are, so taking the groups in order of time gives the same plan.
 Offsets greedy_by_size(const Instance& instance, Bytes ceiling, Budget& budget) {
   Offsets offsets(instance.count());
   for (Index i = 0; i < instance.count(); ++i) offsets[i] = instance[i].fixed;
   Occupancy occupancy(instance, budget);
-  for (std::vector<Turn>& band : bands_by_size(instance, budget)) {
+  for (std::vector<Candidate>& band : bands_by_size(instance, budget)) {
     for (auto first = band.begin(), last = first; first != band.end(); first = last) {
       Instant reach = first->hull.last;
       for (; last != band.end() && last->hull.first < reach; ++last)
         reach = std::max(reach, last->hull.last);
       std::sort(first, last);
-      for (auto turn = first; turn != last; ++turn) {
-        if (band.end() - turn > kLookAhead) {
-          __builtin_prefetch(&instance[turn[kLookAhead].item].size);
-          __builtin_prefetch(&instance[turn[kLookAhead].item].hull);
+      for (auto candidate = first; candidate != last; ++candidate) {
+        if (band.end() - candidate > kLookAhead) {
+          __builtin_prefetch(&instance[candidate[kLookAhead].item].size);
+          __builtin_prefetch(&instance[candidate[kLookAhead].item].hull);
         }
-        const Item& item = instance[turn->item];
-        const Bytes offset = offsets[turn->item] = occupancy.lowest_fit(item, 0);
+        const Item& item = instance[candidate->item];
+        const Bytes offset = offsets[candidate->item] = occupancy.lowest_fit(item, 0);
         if (offset + item.size >= ceiling) return {};
         occupancy.add(item, offset);
       }

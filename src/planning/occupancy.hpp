@@ -16,7 +16,7 @@ class Occupancy {
 
   void add(const Item& item, Bytes offset);
 
-  /// The lowest aligned offset, from `offset` on, at which `item` is in nobody's way.
+  /// Returns the lowest aligned offset, from `offset` on, at which `item` overlaps no other.
   Bytes lowest_fit(const Item& item, Bytes offset);
 
  private:
@@ -35,13 +35,14 @@ class Occupancy {
 
   const Instance& instance_;
   Budget& budget_;
-  /// Of the items that are not fixed.
+  /// The smallest size among the items that are not fixed. No narrower hole is of any use.
   Bytes smallest_ = INT64_MAX;
   std::vector<Level> levels_;
   std::vector<Cursor> cursors_;
 };
 
-/// Largest first, each at the lowest offset that is free. Empty if it would reach `ceiling`.
+/// Places the largest items first, each at the lowest free offset. Returns no offsets if the plan
+/// would reach `ceiling`.
 Offsets greedy_by_size(const Instance& instance, Bytes ceiling, Budget& budget);
 
 }  // namespace allocator::core::planning

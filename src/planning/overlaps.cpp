@@ -24,7 +24,8 @@ bool overlap(Slice<Run> a, Slice<Run> b) {
 }  // namespace
 
 Overlaps::Overlaps(const Instance& instance, Budget& budget) {
-  std::vector<Index> begun, fixed;  // the former have the instant in their hull
+  // `begun` has the items whose hull contains the current instant.
+  std::vector<Index> begun, fixed;
   for (Instant t = 0; t < instance.instants(); ++t) {
     const auto has_ended = [&](Index i) { return instance[i].hull.last <= t; };
     begun.erase(std::remove_if(begun.begin(), begun.end(), has_ended), begun.end());

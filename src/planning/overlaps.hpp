@@ -6,7 +6,8 @@
 
 namespace allocator::core::planning {
 
-/// Who is live with whom, spelt out. That is quadratic, so it is for small instances only.
+/// Lists the items that are live with each item. The lists are quadratic in size, so they are for
+/// small instances only.
 class Overlaps {
  public:
   static bool is_affordable(const Instance& instance) {
@@ -17,9 +18,9 @@ class Overlaps {
 
   Slice<Index> live_at(Instant instant) const { return live_at_[instant]; }
   Slice<Index> live_with(Index item) const { return live_with_[item]; }
-  /// The fixed ones among those, in order of offset.
+  /// The fixed items among live_with(item), in order of offset.
   Slice<Index> fixed_with(Index item) const { return fixed_with_[item]; }
-  /// The others that have the same runs and alignment, and are not fixed either.
+  /// An item's peers have the same runs and alignment as it has. A fixed item is nobody's peer.
   Slice<Index> peers_of(Index item) const { return peers_[item]; }
 
  private:

@@ -11,7 +11,7 @@ Packing::Packing(const Instance& instance, const Overlaps& overlaps, Budget& bud
       overlaps_(overlaps),
       budget_(budget),
       loads_(instance.sum_by_instant([&](const Item& item) { return instance.padded(item); })),
-      spared_(greatest_padding(instance)),
+      top_padding_(greatest_padding(instance)),
       lowest_(instance.count()),
       resting_(instance.count()),
       floor_(instance.instants()),
@@ -28,7 +28,7 @@ bool Packing::reset(Bytes target) {
     if (lowest_[i] + item.size > target) return false;
   }
   for (Instant t = 0; t < instance_.instants(); ++t) {
-    ceiling_[t] = (target + spared_[t]) / instance_.grain() * instance_.grain();
+    ceiling_[t] = (target + top_padding_[t]) / instance_.grain() * instance_.grain();
     witness_[t] = *overlaps_.live_at(t).from;
     floor_[t] = 0;
     if (remaining_[t] > ceiling_[t]) return false;
@@ -51,11 +51,12 @@ bool Packing::place(Index i) {
       witness_[t] = i;
     }
   }
-  // A peer that cannot be where this is cannot be just above it either: they could swap.
-  barred_.clear();
+  // A peer that is ruled out at this offset cannot lie directly on this item either, because the
+  // two could then swap.
+  peers_to_lift_.clear();
   for (const Index peer : overlaps_.peers_of(i)) {
     if (instance_.is_plain() && lowest_[peer] > offset && lowest_[peer] <= top)
-      barred_.push_back(peer);
+      peers_to_lift_.push_back(peer);
   }
   budget_.spend(20 + 2 * overlaps_.live_with(i).size());
   for (const Index other : overlaps_.live_with(i)) {
@@ -64,7 +65,8 @@ bool Packing::place(Index i) {
     set(resting_[other], clear_of_fixed(other, top));
     if (resting_[other] > lowest_[other] && !raise(other, resting_[other])) return false;
   }
-  return std::all_of(barred_.begin(), barred_.end(), [&](Index peer) { return lift(peer); }) &&
+  return std::all_of(peers_to_lift_.begin(), peers_to_lift_.end(),
+                     [&](Index peer) { return lift(peer); }) &&
          raise_floors();
 }
 
@@ -105,7 +107,8 @@ bool Packing::raise(Index i, Bytes offset) {
   return offset <= target_ && offset + item.size <= target_;
 }
 
-/// An item that cannot be at its lowest, where nothing is under it, must rest on an unplaced one.
+/// An item that is ruled out at its lowest offset must rest on an unplaced item, so it rises to the
+/// least top that one of those can have.
 bool Packing::lift(Index i) {
   Bytes least_top = kNowhere;
   for (const Index other : overlaps_.live_with(i)) {

@@ -17,9 +17,9 @@ class Packing {
 
   bool reset(Bytes target);
 
-  /// `item` is at the floor over all its life. Puts it there.
+  /// Places `item` at its lowest offset, which must be the floor over all its life.
   bool place(Index item);
-  /// For such an item, when no completion has it there.
+  /// Records that no completion has `item` at that offset, and raises its lowest offset.
   bool rule_out(Index item);
 
   size_t mark() const { return trail_.size(); }
@@ -28,14 +28,14 @@ class Packing {
   bool is_placed(Index item) const { return lowest_[item] == kNowhere; }
   /// The least offset that the item can still have.
   Bytes lowest(Index item) const { return lowest_[item]; }
-  /// Where it would come to rest on what is placed.
+  /// The offset at which the item would rest on the items that are already placed.
   Bytes resting(Index item) const { return resting_[item]; }
   /// The least of lowest() among the unplaced items that are live; kNowhere if there is none.
   Bytes floor(Instant t) const { return floor_[t]; }
 
-  /// Where the last change failed.
+  /// The instant at which the last change failed.
   Instant conflict() const { return conflict_; }
-  /// Good for the items that are placed.
+  /// Only the offsets of placed items are meaningful.
   const Offsets& offsets() const { return resting_; }
 
  private:
@@ -57,18 +57,19 @@ class Packing {
   const Overlaps& overlaps_;
   Budget& budget_;
   const std::vector<Bytes> loads_;
-  const std::vector<Bytes> spared_;
+  const std::vector<Bytes> top_padding_;
   Bytes target_ = 0;
 
   std::vector<Bytes> lowest_, resting_;
   std::vector<Bytes> floor_, remaining_, ceiling_;
-  /// An item that was last seen at each floor. While it stays there, so does the floor.
+  /// For each instant, an item whose lowest offset was the floor. While that holds, the floor need
+  /// not be computed again.
   std::vector<Index> witness_;
   /// The instants whose floors may have to rise.
   Run stale_{};
   Instant conflict_ = 0;
   std::vector<Change> trail_;
-  std::vector<Index> barred_;
+  std::vector<Index> peers_to_lift_;
 };
 
 }  // namespace allocator::core::planning

@@ -5,19 +5,20 @@
 
 #include "planning/bounds.hpp"
 #include "planning/repair.hpp"
-#include "planning/rota.hpp"
+#include "planning/scheduler.hpp"
 #include "planning/search.hpp"
 #include "planning/windows.hpp"
 
 namespace allocator::core::planning {
 namespace {
 
-/// Even with no bound on work, the other methods should not wait longer for greedy.
+/// Greedy by size is skipped above this cost, even with no limit, since the other methods wait for
+/// it.
 constexpr Work kMostForGreedy = 10'000'000'000;
 
-/// Builds its value when that is first used: most instances are done before most methods start.
+/// Builds a method on first use, because most instances are solved before most methods start.
 template <typename T, typename... Arguments>
-T& made(std::optional<T>& value, Arguments&... arguments) {
+T& get_or_create(std::optional<T>& value, Arguments&... arguments) {
   return value ? *value : value.emplace(arguments...);
 }
 
@@ -27,22 +28,22 @@ class Portfolio {
       : instance_(instance), capacity_(capacity), budget_(budget), best_(best) {}
 
   void run() {
-    open();
+    make_first_plans();
     if (is_done()) return;
     if (Overlaps::is_affordable(instance_)) padded_ = instance_.padded_plain();
-    Rota rota = make_rota();
-    constexpr void (Portfolio::* kTurns[])() = {&Portfolio::sweep_on, &Portfolio::mend_windows,
-                                                &Portfolio::search_at_bound,
-                                                &Portfolio::search_above_bound};
+    Scheduler scheduler = make_scheduler();
+    constexpr void (Portfolio::* kTurns[])() = {
+        &Portfolio::repeat_sweeps, &Portfolio::improve_windows, &Portfolio::search_at_bound,
+        &Portfolio::search_above_bound};
     while (!is_done()) {
-      const size_t method = rota.next();
+      const size_t method = scheduler.next();
       const Work start = budget_.spent(), length = turn_length();
       const Bytes size = best_.size, bound = best_.lower_bound;
       (this->*kTurns[method])();
       const bool is_favoured =
           kTurns[method] == &Portfolio::search_at_bound && favours_the_bound(start);
       const Work cost = std::max(budget_.spent() - start, length) / (is_favoured ? 12 : 1);
-      rota.charge(method, cost, best_.size < size || best_.lower_bound > bound);
+      scheduler.charge(method, cost, best_.size < size || best_.lower_bound > bound);
     }
   }
 
@@ -53,22 +54,22 @@ class Portfolio {
     return std::min<Work>(budget_.spent() / 16, 50'000'000) + 100 * instance_.count();
   }
 
-  /// Sweeps, windows, and the two searches. The search is the best method for some hundreds of
-  /// items, but one dive of it is quadratic; and on a huge instance one sweep costs many windows.
-  Rota make_rota() const {
+  /// Adds the methods in the order of kTurns. Exact search is best for some hundreds of items, but
+  /// one dive of it is quadratic. On a huge instance, one sweep costs as much as many windows.
+  Scheduler make_scheduler() const {
     const Work count = instance_.count(), dive = count * count;
     const bool small = is_small();
-    Rota rota;
-    rota.add(small ? 1 : 4, is_huge_and_sparse() ? 500 * count : 0);
-    rota.add(small ? 4 : 2);
+    Scheduler scheduler;
+    scheduler.add(small ? 1 : 4, is_huge_and_sparse() ? 500 * count : 0);
+    scheduler.add(small ? 4 : 2);
     if (Overlaps::is_affordable(instance_)) {
-      rota.add(small ? 4 : 2, dive);
-      rota.add(small ? 3 : 1, 2 * dive);
+      scheduler.add(small ? 4 : 2, dive);
+      scheduler.add(small ? 3 : 1, 2 * dive);
     }
-    return rota;
+    return scheduler;
   }
 
-  /// Most small, tight instances fall to a short search at the bound, so at first that has most
+  /// A short search at the lower bound solves most small, tight instances, so at first it gets most
   /// turns.
   bool favours_the_bound(Work spent) const {
     return is_small() && spent < 100'000'000 &&
@@ -81,9 +82,9 @@ class Portfolio {
     return is_huge() && std::min(instance_.pairs(), pairs_of_runs_) < 200 * Work{instance_.count()};
   }
 
-  /// The plain sweeps, and greedy by size, which we promise never to be worse than.
-  void open() {
-    // A sweep makes little use of gaps.
+  /// Runs the sweeps without repair, and greedy by size, which the result must be no worse than.
+  void make_first_plans() {
+    // A sweep makes little use of gaps, so greedy goes first where items have many.
     const Work runs_each = (instance_.run_count() + instance_.count() / 2) / instance_.count();
     const Work greedy_cost = 2 * std::min(instance_.pairs() * runs_each, pairs_of_runs_);
     const bool greedy_first =
@@ -105,29 +106,32 @@ class Portfolio {
 
   void place_greedily() { offer(greedy_by_size(instance_, best_.size, budget_)); }
 
-  void sweep() { offer(made(repair_, instance_, budget_, random_).next_plan(goal())); }
+  void sweep() { offer(get_or_create(repair_, instance_, budget_, random_).next_plan(goal())); }
 
-  void sweep_on() {
+  void repeat_sweeps() {
     for (const Work end = budget_.spent() + turn_length(); budget_.spent() < end && !is_done();)
       sweep();
   }
 
-  void mend_windows() {
-    made(windows_, instance_, budget_, random_).lower(best_.offsets, goal(), turn_length());
+  void improve_windows() {
+    get_or_create(windows_, instance_, budget_, random_)
+        .lower(best_.offsets, goal(), turn_length());
     best_.size = instance_.height_of(best_.offsets);
   }
 
-  /// Even with a capacity: the tightest target prunes most, so it is often the quickest to reach.
+  /// This runs even when there is a capacity: the tightest target prunes most, so it is often the
+  /// quickest to reach.
   void search_at_bound() {
     if (padded_ && (tries_padded_ = !tries_padded_)) return search_padded();
     search(at_bound_, best_.lower_bound);
   }
 
-  /// Loses less than one alignment, and lets the search prune as it does on plain instances.
+  /// Searching with padded sizes wastes less than one alignment, and prunes as well as on a plain
+  /// instance.
   void search_padded() {
     const Bytes load = find_bounds(*padded_).max_load;
-    Search& search =
-        made(of_padded_, *padded_, made(overlaps_, instance_, budget_), budget_, random_);
+    Search& search = get_or_create(of_padded_, *padded_,
+                                   get_or_create(overlaps_, instance_, budget_), budget_, random_);
     if (best_.size > load && search.run(load, turn_length()) == Answer::found)
       offer(search.offsets());
   }
@@ -137,19 +141,21 @@ class Portfolio {
       search(for_capacity_, capacity_);
       return;
     }
-    // Bolder after a success, more modest after a failure. In the end only the least step is left,
-    // which can prove the plan optimal.
-    constexpr unsigned kMostModest = 6, kLeastStep = 63;
-    const Bytes stride = std::max<Bytes>((best_.size - goal()) >> modesty_, 1);
+    // The stride doubles after a success and halves after a failure. In the end only the least step
+    // is left, whose failure proves the plan optimal.
+    constexpr unsigned kMostHalvings = 6, kLeastStep = 63;
+    const Bytes stride = std::max<Bytes>((best_.size - goal()) >> halvings_, 1);
     const Answer answer = search(below_best_, best_.size - stride);
-    if (answer == Answer::found) modesty_ = std::clamp(modesty_, 1u, kMostModest - 1) - 1;
-    if (answer == Answer::unknown) modesty_ = modesty_ < kMostModest ? modesty_ + 1 : kLeastStep;
+    if (answer == Answer::found) halvings_ = std::clamp(halvings_, 1u, kMostHalvings - 1) - 1;
+    if (answer == Answer::unknown)
+      halvings_ = halvings_ < kMostHalvings ? halvings_ + 1 : kLeastStep;
   }
 
   Answer search(std::optional<Search>& slot, Bytes target) {
     const Bytes step = instance_.step();
     target = target / step * step;
-    Search& search = made(slot, instance_, made(overlaps_, instance_, budget_), budget_, random_);
+    Search& search = get_or_create(slot, instance_, get_or_create(overlaps_, instance_, budget_),
+                                   budget_, random_);
     const Answer answer = search.run(target, turn_length());
     if (answer == Answer::found) offer(search.offsets());
     if (answer == Answer::impossible)
@@ -170,8 +176,8 @@ class Portfolio {
   bool tries_padded_ = false;
   std::optional<Search> of_padded_, at_bound_, for_capacity_, below_best_;
   bool at_capacity_ = false;
-  /// How many times the way from the best size to the goal is halved, to give a target.
-  unsigned modesty_ = 1;
+  /// A target is below the best size by the distance to the goal, halved this many times.
+  unsigned halvings_ = 1;
 };
 
 }  // namespace

@@ -4,11 +4,11 @@
 
 namespace allocator::core::planning {
 
-/// What is known so far. It stays true when the work is halted.
+/// The best plan and bound so far. They stay valid when Halt is thrown.
 struct Best {
-  /// Empty until there is a plan.
+  /// The offsets are empty until there is a plan.
   Offsets offsets;
-  /// No less than the height of that plan.
+  /// The size is no less than the height of that plan.
   Bytes size = kNowhere;
   Bytes lower_bound = 0;
 };

@@ -52,7 +52,7 @@ void Problem::check_row(size_t i) const {
   }
 }
 
-/// So that even stacking every buffer cannot overflow.
+/// Bounds the sum of all sizes, so that no offset overflows even if every buffer is stacked.
 void Problem::check_total() const {
   int64_t total = 0;
   for (size_t i = 0; i < count(); ++i) total = std::max(total, fixed(i));

@@ -23,11 +23,11 @@ class Problem {
   int64_t alias(size_t i) const { return entry(given_.alias, i, ALLOCATOR_NONE); }
   int64_t alias_offset(size_t i) const { return entry(given_.alias_offset, i, 0); }
 
-  /// The buffer at the end of a chain of aliases, and where in it buffer `i` lies.
+  /// The root is the buffer at the end of a chain of aliases. Buffer `i` lies at an offset in it.
   size_t root(size_t i) const { return roots_.empty() ? i : roots_[i].index; }
   int64_t offset_in_root(size_t i) const { return roots_.empty() ? 0 : roots_[i].offset; }
 
-  /// In order of buffer and time.
+  /// The gaps are sorted by buffer, then by time.
   const std::vector<allocator_gap>& gaps() const { return gaps_; }
 
  private:
@@ -50,7 +50,7 @@ class Problem {
   std::vector<Root> roots_;
 };
 
-/// How messages name a buffer.
+/// Messages name a buffer by its index, which Python replaces with the id and the line.
 inline std::string name_of(size_t buffer) { return "#" + std::to_string(buffer); }
 
 [[noreturn]] void reject_buffer(size_t buffer, const std::string& cause);

@@ -12,12 +12,13 @@ namespace {
 using std::to_string;
 __extension__ using Wide = __int128;
 
-/// The x for which a * x is 1, modulo `modulus`. The two are coprime.
+/// Returns the x for which a * x is 1, modulo `modulus`. `a` and `modulus` are coprime.
 Wide inverse(Wide a, Wide modulus) {
   return a <= 1 ? 1 : (1 + modulus * (a - inverse(modulus % a, a))) / a;
 }
 
-/// Adds the rule that the offset is `phase` modulo `alignment`. False if no offset meets both.
+/// Requires the offset to be `phase` modulo `alignment`. Returns false if that contradicts the
+/// item's own alignment.
 bool add_alignment(Item& item, Bytes alignment, Bytes phase) {
   if (alignment == 1) return true;
   const Bytes common = std::gcd(item.alignment, alignment);
@@ -40,18 +41,18 @@ class Reducer {
     result_.periods.reserve(problem.count());
   }
 
-  /// `family` is a root and its aliases, in order of birth.
-  void add(Slice<Index> family) {
-    const auto root = static_cast<Index>(problem_.root(*family.from));
+  /// `group` is a root and its aliases, in order of birth.
+  void add(Slice<Index> group) {
+    const auto root = static_cast<Index>(problem_.root(*group.from));
     Item item{static_cast<Bytes>(problem_.size(root))};
     item.source = root;
-    for (const Index member : family) constrain(item, member);
-    if (item.is_fixed()) check_fixed(item, family);
+    for (const Index member : group) constrain(item, member);
+    if (item.is_fixed()) check_fixed(item, group);
     check_total(item);
-    if (item.size != 0) add_periods(item, family);
+    if (item.size != 0) add_periods(item, group);
     if (item.runs_end != item.runs_begin) return result_.items.push_back(item);
     item.fixed = item.is_fixed() ? item.fixed : item.phase;
-    result_.weightless.push_back(item);
+    result_.conflict_free.push_back(item);
   }
 
   Reduction finish() { return std::move(result_); }
@@ -85,20 +86,20 @@ class Reducer {
       result_.fixed[item.source] = static_cast<int64_t>(item.fixed = fixed - within);
     }
 
-    uint64_t print = 0;
-    const auto mix = [&print](std::initializer_list<int64_t> values) {
-      for (const int64_t value : values) print = scramble(print + 0x9e3779b97f4a7c15 + value);
+    uint64_t hash = 0;
+    const auto mix = [&hash](std::initializer_list<int64_t> values) {
+      for (const int64_t value : values) hash = mix_bits(hash + 0x9e3779b97f4a7c15 + value);
     };
     mix({problem_.lower(member), problem_.upper(member), problem_.size(member),
          problem_.alignment(member), fixed, problem_.offset_in_root(member),
          member == item.source});
     for (const allocator_gap& gap : gaps_of(member))
       mix({gap.lower, gap.upper, gap.kept_from, gap.kept_to});
-    item.fingerprint += print;
+    item.fingerprint += hash;
   }
 
-  void check_fixed(const Item& item, Slice<Index> family) const {
-    for (const Index member : family) {
+  void check_fixed(const Item& item, Slice<Index> group) const {
+    for (const Index member : group) {
       const Bytes offset = item.fixed + problem_.offset_in_root(member);
       if (offset % problem_.alignment(member) == 0) continue;
       reject_buffer(member, "its fixed offset " + to_string(offset) + " is not aligned to " +
@@ -106,7 +107,7 @@ class Reducer {
     }
   }
 
-  /// The alignments of aliases multiply, where Problem has only added them.
+  /// The alignments in an alias group multiply, so the sum that Problem checked may be too low.
   void check_total(const Item& item) {
     total_ += item.size + item.alignment - 1;
     highest_fixed_ = std::max(highest_fixed_, item.is_fixed() ? item.fixed : 0);
@@ -115,15 +116,16 @@ class Reducer {
     }
   }
 
-  void add_periods(Item& item, Slice<Index> family) {
+  void add_periods(Item& item, Slice<Index> group) {
     needed_.clear();
-    int64_t reached = problem_.lower(*family.from);
-    for (const Index member : family) {
-      int64_t from = std::min(reached, problem_.lower(member));  // the bytes wait for an alias
+    int64_t reached = problem_.lower(*group.from);
+    for (const Index member : group) {
+      // The root stays held between the end of one member and the birth of the next.
+      int64_t from = std::min(reached, problem_.lower(member));
       for (const allocator_gap& gap : gaps_of(member)) {
         const bool partial = gap.kept_from != gap.kept_to;
         if (partial && (partial_gaps_ == PartialGaps::keep_all || member != item.source)) continue;
-        if (partial && family.size() == 1) add_kept_part(gap);
+        if (partial && group.size() == 1) add_kept_part(gap);
         needed_.push_back({from, gap.lower});
         from = gap.upper;
       }

@@ -1,4 +1,4 @@
-// From the caller's buffers to the solvers' items, and back.
+// Turns the caller's buffers into the solvers' items.
 #pragma once
 
 #include <vector>
@@ -8,7 +8,7 @@
 
 namespace allocator::core::planning {
 
-/// What becomes of a gap that keeps some of a buffer's bytes.
+/// Says how to treat a gap that keeps some of a buffer's bytes.
 enum class PartialGaps {
   keep_all,  ///< every plan of the instance is valid
   loosen,    ///< the kept bytes may be anywhere, so every bound of the instance is true
@@ -20,8 +20,9 @@ struct Reduction {
   std::vector<Period> periods;
   /// For each root, its fixed offset or ALLOCATOR_NONE.
   std::vector<int64_t> fixed;
-  /// Those that are never in another's way, each with its place as `fixed`.
-  std::vector<Item> weightless;
+  /// These items are empty or never needed, so they overlap nothing. `fixed` holds each one's
+  /// offset.
+  std::vector<Item> conflict_free;
 };
 
 /// Throws an Error if a buffer's constraints contradict each other or those of its aliases.

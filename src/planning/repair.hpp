@@ -8,8 +8,8 @@
 
 namespace allocator::core::planning {
 
-/// Sweeps again and again, each time favouring the items that made the last plan too high. Every
-/// few sweeps it starts afresh, with another style of priorities and another temper.
+/// Repeats the skyline sweep, each time raising the priority of the items that made the last plan
+/// too high. Every few sweeps it restarts, with another style of priorities and other boosts.
 class Repair {
  public:
   /// The first sweeps each try a style with no repair.
@@ -23,14 +23,14 @@ class Repair {
  private:
   static constexpr unsigned kStyles = 8;
 
-  /// What is added to a priority, at most.
-  struct Temper {
+  /// The most that a repair adds to an item's priority, for each reason.
+  struct Boosts {
     uint32_t crowded_always, crowded_at_random, overflowing;
   };
 
-  void start_afresh();
+  void restart();
   void set_priorities(unsigned style);
-  void favour_culprits(const Offsets& offsets, Bytes target, Bytes excess);
+  void boost_overflowing(const Offsets& offsets, Bytes target, Bytes excess);
 
   const Instance& instance_;
   Budget& budget_;
@@ -38,12 +38,12 @@ class Repair {
   Skyline skyline_;
   std::vector<Bytes> loads_;
   std::vector<uint32_t> priorities_;
-  /// Zero for a style that has not been tried, which so looks the most promising.
+  /// The least height that each style has reached. An untried style has zero, so it is preferred.
   std::array<Bytes, kStyles> best_of_style_{};
   unsigned style_ = 0;
   unsigned sweeps_ = 0;
   unsigned sweeps_left_ = 0;
-  Temper temper_{};
+  Boosts boosts_{};
 };
 
 }  // namespace allocator::core::planning

@@ -5,10 +5,10 @@
 namespace allocator::core::planning {
 namespace {
 
-/// The weight of an instant that has given no trouble, and what each failure adds.
+/// An instant starts with this weight, and gains as much with each conflict.
 constexpr uint64_t kUnit = 256;
 
-/// 1 1 2 1 1 2 4 1 1 2 ..., from `i` = 1.
+/// Luby's restart sequence, from `i` = 1: 1 1 2 1 1 2 4 1 1 2 ...
 uint64_t luby(uint64_t i) {
   while ((i & (i + 1)) != 0) i -= (uint64_t{1} << floor_log2(i)) - 1;
   return (i + 1) / 2;
@@ -42,7 +42,7 @@ Answer Search::run(Bytes target, Work work) {
   return Answer::found;
 }
 
-/// What is settled here is never undone, so a part that is solved stays so through restarts.
+/// A step at the root is never undone, so a solved part stays solved through restarts.
 Answer Search::advance_at_root() {
   const Run part = parts_.back();
   parts_.pop_back();
@@ -62,12 +62,13 @@ Answer Search::advance_at_root() {
 
 void Search::restart(Run part) {
   const Index begin = instance_.born_from(part.first), end = instance_.born_from(part.last);
-  // The runs grow, slowly, so that any proof is reached in the end.
+  // The node limit grows slowly with the restarts, so that any proof is reached in the end.
   nodes_left_ = static_cast<int64_t>(2 * (end - begin + 10) * luby(restarts_++ / 16 + 1));
   for (Instant t = part.first; t < part.last; ++t) weights_[t] = (weights_[t] + kUnit) / 2;
-  // When the usual order keeps failing, some runs stray far from it.
-  const bool stray = restarts_ > 32 && random_.below(2) == 0;
-  const uint32_t by_size = random_.below(3), noise = kOctave << random_.below(stray ? 6 : 2);
+  // When the usual order keeps failing, half of the restarts add far more noise to it.
+  const bool diversifies = restarts_ > 32 && random_.below(2) == 0;
+  const uint32_t by_size = random_.below(3),
+                 noise = kLog2Unit << random_.below(diversifies ? 6 : 2);
   const bool by_duration = random_.below(4) == 0;
   for (Index i = begin; i < end; ++i) {
     const Item& item = instance_[i];
@@ -100,19 +101,20 @@ Answer Search::solve_connected(Run part) {
   for (;;) {
     if (--nodes_left_ < 0) return Answer::unknown;
     const Choice choice = choose(part);
-    // One that would hang in the air could drop to where it has been ruled out.
+    // An item with nothing under it is not placed: it could drop to an offset already ruled out.
     if (packing_.lowest(choice.item) == packing_.resting(choice.item)) {
       const size_t mark = packing_.mark();
-      const Answer answer = blame(packing_.place(choice.item)) ? solve(part) : Answer::impossible;
+      const Answer answer =
+          count_conflict(packing_.place(choice.item)) ? solve(part) : Answer::impossible;
       if (answer != Answer::impossible) return answer;
       packing_.undo(mark);
     }
-    if (choice.forced || !blame(packing_.rule_out(choice.item))) return Answer::impossible;
+    if (choice.forced || !count_conflict(packing_.rule_out(choice.item))) return Answer::impossible;
   }
 }
 
-/// Unless the unplaced items hang together over all of `part`, stacks the parts that they form.
-/// Also sets the key of their state.
+/// Returns false if the unplaced items are connected in time over all of `part`. Otherwise pushes
+/// the parts that they form. It also sets `key_` to a hash of their state.
 bool Search::split(Run part) {
   const size_t others = parts_.size();
   const Index begin = instance_.born_from(part.first), end = instance_.born_from(part.last);
@@ -126,7 +128,7 @@ bool Search::split(Run part) {
       current = hull;
     }
     current.last = std::max(current.last, hull.last);
-    key_ += scramble(packing_.resting(i) + (i + 1) * 0x9e3779b97f4a7c15 +
+    key_ += mix_bits(packing_.resting(i) + (i + 1) * 0x9e3779b97f4a7c15 +
                      packing_.lowest(i) * 0xd1342543de82ef95);
   }
   budget_.spend(20 + 2 * (end - begin));
@@ -134,32 +136,34 @@ bool Search::split(Run part) {
   if (current.last != 0) parts_.push_back(current);
   if (parts_.size() <= others + 1) return true;
 
-  // The likeliest to fail goes first.
-  const auto trouble = [&](Run run) {
+  // The part that is likeliest to fail is solved first, so that less work is lost.
+  const auto conflict_weight = [&](Run run) {
     return std::pair(*std::max_element(&weights_[run.first], weights_.data() + run.last),
                      run.first);
   };
   std::sort(parts_.begin() + others, parts_.end(),
-            [&](Run a, Run b) { return trouble(a) < trouble(b); });
+            [&](Run a, Run b) { return conflict_weight(a) < conflict_weight(b); });
   return true;
 }
 
-/// The next item to place or rule out: the best of those at the most pressing instant.
+/// Picks the next item to place or rule out: the best one at the most constrained instant.
 Search::Choice Search::choose(Run part) {
   if (const std::optional<Index> forced = list_ready(part)) return {*forced, true};
-  const Instant instant = most_pressing(part);
+  const Instant instant = most_constrained(part);
   const auto is_now = [instant](Run run) { return run.overlaps({instant, instant + 1}); };
   std::optional<Index> best;
   for (const Index i : ready_) {
     const Slice<Run> runs = instance_.runs(instance_[i]);
     if (std::none_of(runs.from, runs.to, is_now)) continue;
-    if (packing_.lowest(i) != packing_.resting(i)) return {i, false};  // quick to rule out
+    // An item with nothing under it goes first, because it is ruled out at once.
+    if (packing_.lowest(i) != packing_.resting(i)) return {i, false};
     if (!best || priorities_[i] > priorities_[*best]) best = i;
   }
   return {*best, false};
 }
 
-/// Lists the items that are at the floor over all their life, unless one of them must go there.
+/// Lists the ready items, which are at the floor over all their life. If one of them must be placed
+/// there, returns it instead.
 std::optional<Index> Search::list_ready(Run part) {
   for (Instant t = part.last, end = t; t-- > part.first;) {
     if (t + 1 < part.last && packing_.floor(t) != packing_.floor(t + 1)) end = t + 1;
@@ -178,7 +182,7 @@ std::optional<Index> Search::list_ready(Run part) {
     };
     const Slice<Run> runs = instance_.runs(item);
     if (!std::all_of(runs.from, runs.to, is_level)) continue;
-    // What spans the whole part can change places with all that is under it.
+    // An item that spans the whole part could swap with all that is under it, so it may go first.
     const bool spans = item.hull.first == part.first && item.hull.last == part.last;
     if (item.is_fixed() || (spans && instance_.is_plain())) return i;
     ready_.push_back(i);
@@ -190,8 +194,8 @@ std::optional<Index> Search::list_ready(Run part) {
   return std::nullopt;
 }
 
-/// Of the instants in a valley, the one with the fewest ready items for its weight.
-Instant Search::most_pressing(Run part) const {
+/// Of the instants in a valley, returns the one with the fewest ready items for its weight.
+Instant Search::most_constrained(Run part) const {
   Instant chosen = 0;
   uint64_t ready = 0, its_ready = 1, its_weight = 0;
   for (Instant first = part.first, last; first < part.last; first = last) {
@@ -210,7 +214,7 @@ Instant Search::most_pressing(Run part) const {
   return chosen;
 }
 
-bool Search::blame(bool succeeded) {
+bool Search::count_conflict(bool succeeded) {
   if (!succeeded) weights_[packing_.conflict()] += kUnit;
   return succeeded;
 }

@@ -10,13 +10,14 @@ namespace allocator::core::planning {
 
 enum class Answer { found, impossible, unknown };
 
-/// Exact search for a plan within a target. It fills the valley that has been giving most trouble,
-/// solves parts that fall apart in time on their own, and restarts often with other priorities.
+/// Exact search for a plan within a target. It fills the valley with most recent conflicts, solves
+/// parts that are disjoint in time on their own, and restarts often with other priorities. A valley
+/// is a level stretch of the floor that is lower than both its neighbours.
 class Search {
  public:
   Search(const Instance& instance, const Overlaps& overlaps, Budget& budget, Random& random);
 
-  /// Goes on from the last call, if that had the same target.
+  /// Searches for about `work`. It resumes the last call, if that had the same target.
   Answer run(Bytes target, Work work);
   const Offsets& offsets() const { return packing_.offsets(); }
 
@@ -33,8 +34,8 @@ class Search {
   bool split(Run part);
   Choice choose(Run part);
   std::optional<Index> list_ready(Run part);
-  Instant most_pressing(Run part) const;
-  bool blame(bool succeeded);
+  Instant most_constrained(Run part) const;
+  bool count_conflict(bool succeeded);
 
   const Instance& instance_;
   const Overlaps& overlaps_;
@@ -43,7 +44,7 @@ class Search {
   Packing packing_;
   Bytes target_ = kNowhere;
 
-  /// Parts that are still to be solved, the next one last. The recursion stacks its own on top.
+  /// A stack of the parts that are still to be solved. Recursive calls push theirs on top.
   std::vector<Run> parts_;
   std::vector<uint32_t> priorities_;
   /// How often each instant has been overfull lately.
@@ -51,11 +52,11 @@ class Search {
   uint64_t restarts_ = 0;
   int64_t nodes_left_ = 0;
 
-  /// The 64-bit keys of some parts that have no completion, by their low bits.
+  /// A hash table of the keys of parts that have no completion, indexed by their low bits.
   std::vector<uint64_t> failures_;
   uint64_t key_ = 0;
 
-  // Scratch for choose()
+  // choose() keeps these between calls, to avoid allocating.
   std::vector<Instant> stretch_end_;
   std::vector<int32_t> ready_change_;
   std::vector<Index> ready_;

@@ -71,12 +71,12 @@ void Skyline::fill(Run whole, Bytes height) {
   }
 }
 
-/// Each item may be tried at each hole between fixed ones. No limit stops the first plan, so once
-/// that has taken many times the usual work, it leaves the remaining holes unused.
+/// Trying each item in each hole between fixed items is quadratic, and no limit stops the first
+/// plan. So once that plan has taken many times the usual work, the remaining holes stay unused.
 Bytes Skyline::clear_of_fixed(const Item& item, Bytes offset) {
   if (offset >= top_of_fixed_) return offset;
-  const Work patience = 200'000'000 + 10'000 * Work{instance_.count()};
-  if (!budget_.is_enforced() && budget_.spent() > patience) return item.aligned(top_of_fixed_);
+  const Work work_limit = 200'000'000 + 10'000 * Work{instance_.count()};
+  if (!budget_.is_enforced() && budget_.spent() > work_limit) return item.aligned(top_of_fixed_);
   return fixed_->lowest_fit(item, offset);
 }
 

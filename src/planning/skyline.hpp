@@ -10,8 +10,9 @@
 
 namespace allocator::core::planning {
 
-/// Makes a plan in one sweep up the addresses. Whenever a stretch of time falls free, it takes the
-/// item of highest priority that fits in it. About a microsecond an item, at any scale.
+/// Makes a plan in one sweep up the addresses. Whenever a stretch of time becomes free, it takes
+/// the item of highest priority that fits in it. It needs about a microsecond an item, at any
+/// scale.
 class Skyline {
  public:
   Skyline(const Instance& instance, Budget& budget);
@@ -19,8 +20,7 @@ class Skyline {
   Offsets sweep(const std::vector<uint32_t>& priorities);
 
  private:
-  /// At `height`, a placed item ends, or one that fixed items were in the way of can be tried
-  /// again.
+  /// At `height`, either a placed item ends, or an item that fixed ones blocked can be tried again.
   struct Event {
     Bytes height;
     Index item;

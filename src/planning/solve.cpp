@@ -54,13 +54,13 @@ class Solver {
     Reduction reduction = reduce_checked(problem_);
     const Instance instance(std::move(reduction.items), reduction.periods, budget_);
     Bytes least_size = 0;
-    for (const Item& item : reduction.weightless)
+    for (const Item& item : reduction.conflict_free)
       least_size = std::max(least_size, item.fixed + item.size);
     set_bounds(instance, least_size);
     if (instance.count() != 0) search(instance);
 
     const Bytes height = instance.height_of(best_.offsets);
-    for (const Item& item : reduction.weightless)
+    for (const Item& item : reduction.conflict_free)
       offsets[item.source] = static_cast<int64_t>(item.fixed);
     const bool overfull = options_.capacity != ALLOCATOR_NONE && plan_.max_load > options_.capacity;
     for (Index i = instance.count(); i-- > 0;) {
@@ -88,7 +88,7 @@ class Solver {
     const auto is_partial = [](const allocator_gap& gap) { return gap.kept_from != gap.kept_to; };
     if (std::any_of(problem_.gaps().begin(), problem_.gaps().end(), is_partial)) {
       Reduction loose = reduce(problem_, PartialGaps::loosen);
-      most_proved_ = adopt(Instance(std::move(loose.items), loose.periods, budget_));
+      relaxed_bound_ = adopt(Instance(std::move(loose.items), loose.periods, budget_));
     }
     best_.lower_bound = bound;
   }
@@ -106,7 +106,7 @@ class Solver {
   }
 
   int64_t proved_bound() const {
-    return static_cast<int64_t>(std::min(best_.lower_bound, most_proved_));
+    return static_cast<int64_t>(std::min(best_.lower_bound, relaxed_bound_));
   }
 
   bool report() const {
@@ -122,9 +122,9 @@ class Solver {
   Budget budget_;
   Best best_;
   allocator_plan plan_{};
-  /// What is proved of an instance that keeps more than the problem asks is not true of the
-  /// problem.
-  Bytes most_proved_ = kNowhere;
+  /// The solvers treat a partial gap as keeping all bytes, so their bounds may be too high for the
+  /// problem. This bound, which counts only the kept bytes, caps them.
+  Bytes relaxed_bound_ = kNowhere;
 };
 
 }  // namespace

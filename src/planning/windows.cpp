@@ -14,14 +14,14 @@ constexpr Index kBlock = 256;
 /// A wider window gains nothing over sweeping the whole instance.
 constexpr Index kMostBirths = 3000;
 
-constexpr unsigned kMostModest = 5;
+constexpr unsigned kMostHalvings = 5;
 
-struct Way {
+struct Strategy {
   Index margin;
   bool is_exact;
 };
-constexpr Way kWays[] = {{16, false}, {64, false}, {256, false},
-                         {32, true},  {64, true},  {128, true}};
+constexpr Strategy kStrategies[] = {{16, false}, {64, false}, {256, false},
+                                    {32, true},  {64, true},  {128, true}};
 
 }  // namespace
 
@@ -30,7 +30,7 @@ Windows::Windows(const Instance& instance, Budget& budget, Random& random)
   for (Index i = 0; i < instance.count(); ++i) {
     reach_[i / kBlock] = std::max(reach_[i / kBlock], instance[i].hull.last);
   }
-  for (size_t way = 0; way < std::size(kWays); ++way) ways_.add(1);
+  for (size_t strategy = 0; strategy < std::size(kStrategies); ++strategy) scheduler_.add(1);
 }
 
 void Windows::lower(Offsets& offsets, Bytes goal, Work work) {
@@ -51,24 +51,26 @@ void Windows::lower(Offsets& offsets, Bytes goal, Work work) {
     const Run hull = instance_[highest].hull;
     if (instance_.born_from(hull.last) - instance_.born_from(hull.first) > kMostBirths) return;
 
-    const size_t way = ways_.next();
+    const size_t strategy = scheduler_.next();
     const Work start = budget_.spent();
-    const Bytes target = top - std::max<Bytes>((top - goal) >> modesty_, 1);
-    const Run window = window_around(hull, kWays[way].margin);
-    const Instance part = cut_out(items_in(window), window, offsets, target);
-    const Offsets found = kWays[way].is_exact ? search(part, target) : sweep(part, target);
+    const Bytes target = top - std::max<Bytes>((top - goal) >> halvings_, 1);
+    const Run window = window_around(hull, kStrategies[strategy].margin);
+    const Instance part = make_subproblem(items_in(window), window, offsets, target);
+    const Offsets found =
+        kStrategies[strategy].is_exact ? search(part, target) : sweep(part, target);
     for (Index i = 0; i < found.size(); ++i) {
       if (part[i].is_fixed()) continue;
       offsets[part[i].source] = found[i];
       watch(part[i].source);
     }
-    ways_.charge(way, budget_.spent() - start, !found.empty());
-    modesty_ = found.empty() ? std::min(modesty_ + 1, kMostModest) : modesty_ - (modesty_ != 0);
+    scheduler_.charge(strategy, budget_.spent() - start, !found.empty());
+    halvings_ =
+        found.empty() ? std::min(halvings_ + 1, kMostHalvings) : halvings_ - (halvings_ != 0);
     if (budget_.spent() >= end) return;
   }
 }
 
-/// Wide enough for about `margin` more births on each side.
+/// Widens `hull` by about `margin` births on each side.
 Run Windows::window_around(Run hull, Index margin) const {
   const Index earlier = random_.below(2 * margin), later = random_.below(2 * margin);
   const Index before = instance_.born_from(hull.first),
@@ -91,10 +93,10 @@ std::vector<Index> Windows::items_in(Run window) {
   return found;
 }
 
-/// The items that reach out of the window become fixed ones.
-Instance Windows::cut_out(const std::vector<Index>& members, Run window, const Offsets& offsets,
-                          Bytes target) {
-  // Sometimes the bottom of the plan stays too.
+/// Makes an instance of the window's items, in which those that reach out of it are fixed.
+Instance Windows::make_subproblem(const std::vector<Index>& members, Run window,
+                                  const Offsets& offsets, Bytes target) {
+  // One time in four, the lower items are fixed too, which makes the search smaller.
   const Bytes held_below = random_.below(4) != 0 ? 0 : target / 16 * random_.below(12);
   std::vector<Item> items;
   std::vector<Period> periods;
@@ -117,7 +119,7 @@ Instance Windows::cut_out(const std::vector<Index>& members, Run window, const O
   return Instance(std::move(items), periods, budget_);
 }
 
-/// This and search() give nothing if a short try fails.
+/// sweep() and search() return no offsets if a short try fails.
 Offsets Windows::sweep(const Instance& part, Bytes target) {
   Repair repair(part, budget_, random_);
   for (unsigned i = 0; i < 12; ++i) {

@@ -4,12 +4,12 @@
 
 #include "planning/instance.hpp"
 #include "planning/random.hpp"
-#include "planning/rota.hpp"
+#include "planning/scheduler.hpp"
 
 namespace allocator::core::planning {
 
-/// Lowers a plan where it is highest, by solving a window of time around that item afresh with all
-/// else held in place. A window's cost does not grow with the instance.
+/// Lowers a plan by solving the window of time around its highest item again, with all other items
+/// held in place. A window's cost does not grow with the instance.
 class Windows {
  public:
   Windows(const Instance& instance, Budget& budget, Random& random);
@@ -20,8 +20,8 @@ class Windows {
  private:
   Run window_around(Run hull, Index margin) const;
   std::vector<Index> items_in(Run window);
-  Instance cut_out(const std::vector<Index>& members, Run window, const Offsets& offsets,
-                   Bytes target);
+  Instance make_subproblem(const std::vector<Index>& members, Run window, const Offsets& offsets,
+                           Bytes target);
   Offsets sweep(const Instance& part, Bytes target);
   Offsets search(const Instance& part, Bytes target);
 
@@ -30,9 +30,9 @@ class Windows {
   Random& random_;
   /// For each block of items, the latest instant that any of them reaches.
   std::vector<Instant> reach_;
-  Rota ways_;
-  /// How many times the way from the top to the goal is halved, to give a window's target.
-  unsigned modesty_ = 0;
+  Scheduler scheduler_;
+  /// A window's target is below its top by the distance to the goal, halved this many times.
+  unsigned halvings_ = 0;
 };
 
 }  // namespace allocator::core::planning

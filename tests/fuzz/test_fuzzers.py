@@ -104,7 +104,7 @@ def test_fuzzing_the_c_abi_finds_nothing(native_fuzzers, target, tmp_path):
 
 @pytest.mark.full
 def test_coverage_leads_the_fuzzer_where_chance_cannot(native_fuzzers, tmp_path):
-    command = [*launcher("address"), native_fuzzers / "fuzz_maze"]
+    command = [*launcher("address"), native_fuzzers / "fuzz_feedback_check"]
     status, log = fuzz(command, [], tmp_path, "-seed=1", "-runs=20000000")
     assert status != 0
-    assert "the maze was solved" in log
+    assert "the failing input was found" in log

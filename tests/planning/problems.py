@@ -1,4 +1,4 @@
-"""Problems for the planner's tests, and the one way that they solve them."""
+"""Problems for the planner's tests, and a solve() that validates every plan."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ def solved(lifetimes, *arguments, **options):
 
 
 def scattered(count, seed, life=30):
-    """The arguments for a problem that is not solved at once, and is hard with long lives."""
+    """Gives the arguments for a problem that is not solved at once, and is hard with long lives."""
     random = np.random.default_rng(seed)
     lower = random.integers(0, count, count)
     upper = lower + random.geometric(1 / life, count)
@@ -22,13 +22,13 @@ def scattered(count, seed, life=30):
 
 
 def endless():
-    """Too hard to be proved optimal in any time that a test has."""
+    """Makes a problem that is too hard to be proved optimal in any time that a test has."""
     arguments = scattered(400, 0, life=100)
     return planning.Lifetimes(**arguments, alignment=arguments["size"] % 97 + 1)
 
 
 def constrained(count, seed):
-    """With some of every constraint."""
+    """Makes a problem that has every kind of constraint."""
     random = np.random.default_rng(seed)
     arguments = scattered(count, seed)
     lower, upper, size = arguments.values()

@@ -1,4 +1,4 @@
-"""Every claim of the solver and the validator, against trying every offset on small problems."""
+"""Checks the solver and the validator against trying every offset on small problems."""
 
 import itertools
 import random
@@ -77,13 +77,11 @@ class Oracle:
         self.cells = {root: self.cells_of(root) for root, _ in self.places}
 
     def cells_of(self, root):
-        family = [
-            row for row, place in zip(self.rows, self.places, strict=True) if place[0] == root
-        ]
-        source, cells = family[0], 0
-        for time in range(min(row.lower for row in family), max(row.upper for row in family)):
-            between = all(row.needs(time) is None for row in family)
-            whole = between or any(alias.is_in_use(time) for alias in family[1:])
+        group = [row for row, place in zip(self.rows, self.places, strict=True) if place[0] == root]
+        source, cells = group[0], 0
+        for time in range(min(row.lower for row in group), max(row.upper for row in group)):
+            between = all(row.needs(time) is None for row in group)
+            whole = between or any(alias.is_in_use(time) for alias in group[1:])
             for byte in range(source.size) if whole else source.needs(time) or ():
                 cells |= 1 << (byte * TIMES + time)
         return cells

@@ -12,7 +12,7 @@ from allocator.planning import InvalidPlanError, Lifetimes
 
 
 def cut_rectangle(count, seed):
-    """Pieces of a full rectangle, so the optimum is its height."""
+    """Cuts a full rectangle into buffers, so that the optimum is known to be its height."""
     random, pieces = np.random.default_rng(seed), [(0, 10**6, 10**6)]
     while len(pieces) < count:
         pieces.sort(key=lambda piece: (piece[1] - piece[0]) * piece[2])
@@ -47,7 +47,7 @@ def test_a_real_trace_is_planned_at_its_max_load():
     assert plan.size == plan.max_load
 
 
-@pytest.mark.parametrize("count", [300, 4000])  # the larger is taken in bands of sizes
+@pytest.mark.parametrize("count", [300, 4000])  # Greedy splits 4000 into bands of sizes.
 def test_greedy_is_largest_first_at_the_lowest_free_offset(count):
     lower, upper, _ = scattered(count, 1).values()
     size, offsets = np.random.default_rng(0).permutation(count) + 1, np.full(count, -1)
@@ -90,7 +90,7 @@ def test_the_plan_is_the_same_in_any_row_order():
 
 
 def test_the_plan_is_the_same_on_any_machine():
-    """A change to the solver changes this number. Nothing else may."""
+    """Only a change to the solver may change the checksum of these offsets."""
     rows = np.arange(300)
     lower = rows * 7919 % 293
     lifetimes = Lifetimes(
@@ -128,7 +128,7 @@ def test_not_found_in_time_is_not_called_impossible():
 
 
 def test_no_time_at_all_still_gives_a_plan_with_its_fixed_offset():
-    """As in google/minimalloc#9."""
+    """The same case is reported in google/minimalloc#9."""
     plan = solved(Lifetimes(**scattered(200, 0), fixed={17: 4096}), time_limit=0)
     assert plan.offsets[17] == 4096
 
@@ -171,7 +171,7 @@ def test_nothing_and_empty_buffers_need_no_memory(arena):
 
 
 def test_an_alias_keeps_its_source():
-    """As in pytorch/executorch#20257, where the source's life ended at what became a view."""
+    """In pytorch/executorch#20257, a source's bytes were reused while a view still needed them."""
     lifetimes = Lifetimes([0, 1, 2], [2, 4, 4], [64, 64, 64], ids="abc", alias={"b": "a"})
     assert solved(lifetimes).size == 128
     with pytest.raises(InvalidPlanError, match=r"'c' .* and 'a' .* held by its alias 'b'.* time 2"):

@@ -19,7 +19,7 @@ def rows_of(lifetimes, *names):
 
 def test_lives_are_recorded_in_the_order_of_events(arena):
     older = arena.allocate(100)
-    arena.allocate(100).close()  # leaves one in the thread's cache
+    arena.allocate(100).close()  # This leaves a block in the thread's cache.
     with tracing.record(arena) as trace:
         a = arena.allocate(100)
         b = arena.allocate(3 * MiB, alignment=4096, stream=7)
