@@ -14,6 +14,10 @@ from allocator.planning._held import held_periods
 KINDS = "alignment", "fixed", "gaps", "partial gaps", "aliases"
 MIXES = [mix for count in range(len(KINDS) + 1) for mix in itertools.combinations(KINDS, count)]
 TIMES, TOO_HIGH = 7, 80
+SEEDS = [
+    pytest.param(range(60), id="few"),
+    pytest.param(range(60, 300), id="many", marks=pytest.mark.full),
+]
 
 
 @dataclass
@@ -120,8 +124,9 @@ class Oracle:
 
 @pytest.mark.filterwarnings("ignore:allocator.*keeps part")
 @pytest.mark.parametrize("mix", MIXES, ids=" and ".join)
-def test_every_claim_is_true(mix):
-    for seed in range(300):
+@pytest.mark.parametrize("seeds", SEEDS)
+def test_every_claim_is_true(mix, seeds):
+    for seed in seeds:
         rows = make_rows(seed, mix)
         oracle = Oracle(rows)
         try:
@@ -144,9 +149,10 @@ def test_every_claim_is_true(mix):
 
 
 @pytest.mark.parametrize("mix", MIXES, ids=" and ".join)
-def test_the_validator_agrees_on_random_offsets(mix):
+@pytest.mark.parametrize("seeds", SEEDS)
+def test_the_validator_agrees_on_random_offsets(mix, seeds):
     verdicts = set()
-    for seed in range(200):
+    for seed in seeds:
         rows = make_rows(seed, mix)
         oracle = Oracle(rows)
         if not oracle.fits(TOO_HIGH):

@@ -64,7 +64,13 @@ def test_replay_answers_whether_it_fits():
     assert (report["fits"], report["refused"]["id"], report["refused"]["time"]) == (False, "b", 2)
 
 
-@pytest.mark.parametrize("device", ["cuda", "migraphx:1", "cuda_pinned"])
+@pytest.mark.parametrize(
+    "device",
+    [
+        "migraphx:1",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("cuda", "cuda_pinned")),
+    ],
+)
 def test_replay_on_a_simulated_gpu(device):
     words = "replay", "t.csv", "--simulate", "--device", device, "--limit"
     assert cli(*words, "16MiB").stdout.startswith("It fits")

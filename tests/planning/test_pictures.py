@@ -48,11 +48,13 @@ def test_names_stay_text(tmp_path):
     assert {HOSTILE, "bell?"} <= texts
 
 
-def test_a_large_plan_makes_small_files_that_show_it(tmp_path):
-    plan = solved(Lifetimes(**scattered(100_000, 0)), effort=0.01)
+@pytest.mark.parametrize("count", [3000, pytest.param(100_000, marks=pytest.mark.full)])
+def test_a_large_plan_makes_small_files_that_show_it(tmp_path, count):
+    plan = solved(Lifetimes(**scattered(count, 0)), effort=0.01)
     plan.plot(tmp_path / "plan.svg")
     plan.plot(tmp_path / "plan.PNG")
     assert (tmp_path / "plan.svg").stat().st_size < 3 * MiB
+    assert "<image" in (tmp_path / "plan.svg").read_text()
     assert (image.imread(tmp_path / "plan.PNG")[..., :3].min(axis=2) < 0.9).mean() > 0.2
 
 

@@ -60,7 +60,7 @@ def test_greedy_is_largest_first_at_the_lowest_free_offset(count):
     assert np.array_equal(plan.offsets, offsets)
 
 
-@pytest.mark.parametrize("count", [50, 2000, 30_000, 120_000])
+@pytest.mark.parametrize("count", [50, 2000, 30_000, pytest.param(120_000, marks=pytest.mark.full)])
 def test_constraints_hold_at_every_scale_and_greedy_is_never_better(count):
     lifetimes = constrained(count, count)
     assert solved(lifetimes, effort=0.3).size <= solved(lifetimes, method="greedy").size
@@ -133,13 +133,16 @@ def test_no_time_at_all_still_gives_a_plan_with_its_fixed_offset():
     assert plan.offsets[17] == 4096
 
 
-def test_a_time_limit_outlasts_the_default_budget_and_progress_can_end_it():
+@pytest.mark.parametrize(
+    "calls", [10, pytest.param(150, id="past the default budget", marks=pytest.mark.full)]
+)
+def test_a_time_limit_runs_until_progress_ends_it(calls):
     seen = []
     plan = solved(
-        endless(), time_limit=500, progress=lambda *state: seen.append(state) or len(seen) > 150
+        endless(), time_limit=500, progress=lambda *state: seen.append(state) or len(seen) > calls
     )
     sizes = [size for size, _ in seen if size is not None]
-    assert len(seen) == 151
+    assert len(seen) == calls + 1
     assert sizes == sorted(sizes, reverse=True)
     assert sizes[-1] >= plan.size > seen[-1][1] == plan.lower_bound
 

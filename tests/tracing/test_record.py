@@ -110,6 +110,7 @@ def test_recordings_nest_and_an_exception_leaves_them_whole(arena, tmp_path):
     assert not path.exists()
 
 
+@pytest.mark.full
 @in_fresh_process
 def test_memory_stays_flat_however_long_the_trace():
     from support import rss
@@ -157,7 +158,9 @@ def test_the_file_is_complete_however_the_program_ends(tmp_path, ending, status)
     assert lifetimes.upper[lifetimes.size == 777 * 8] > lifetimes.lower.max()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    "method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.full)]
+)
 def test_each_process_writes_its_own_file(tmp_path, method):
     script = """
         import multiprocessing, os, sys
