@@ -1,8 +1,10 @@
 """Finds the header and the rows of a CSV file of lifetimes."""
 
+import contextlib
 import csv
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,7 +50,7 @@ class Table:
     """A file's `header` as written, the `names` that it stands for, and the rows under it."""
 
     def __init__(self, path: AnyPath) -> None:
-        self.file, self.data = str(path), _read(Path(path))
+        self.file, self.data = str(path), _as_utf8(_read(Path(path)), path)
         self.header_line, self.delimiter, self.header = self._find_header()
         self.names = [meaning_of(name) for name in self.header]
         #: The numbers of cells in the header and in the rows that have been read.
@@ -63,12 +65,7 @@ class Table:
         return ValueError(f"{self.file}, line {line}: {cause}")
 
     def lines(self) -> Iterator[str]:
-        text = io.TextIOWrapper(io.BytesIO(self.data), "utf-8-sig", newline="")
-        try:
-            yield from text
-        except UnicodeDecodeError as error:
-            line = 1 + _line_ends(self.data[: text.buffer.tell() - len(error.object) + error.start])
-            raise self.fail(line, "it is not text in UTF-8; save the file as CSV UTF-8") from None
+        return io.TextIOWrapper(io.BytesIO(self.data), "utf-8-sig", newline="")
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Gives each buffer's line, and as many cells as the header has."""
@@ -120,7 +117,7 @@ class Table:
             if not missing:
                 break
         if best is None:
-            raise ValueError(f"{self.file} has no header in UTF-8 with lower, upper and size")
+            raise ValueError(f"{self.file} has no header with lower, upper and size")
         line, text, delimiter, header = best
         for name in filter(is_for_later_releases, header):
             cause = f"the column {name!r:.80} shows that the file is from a later release"
@@ -155,6 +152,14 @@ def _read(path: Path) -> bytes:
 def _check_rows(file: str, count: int) -> None:
     if count > MOST_BUFFERS:
         raise ValueError(f"{file} has more than the limit of {MOST_BUFFERS:,} rows")
+
+
+def _as_utf8(data: bytes, path: AnyPath) -> bytes:
+    """Spreadsheets on Windows save UTF-16 or Windows-1252, unless they are asked for UTF-8."""
+    for encoding in json.detect_encoding(data), "cp1252":
+        with contextlib.suppress(UnicodeError):
+            return data.decode(encoding).encode()
+    raise ValueError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252")
 
 
 def _line_ends(data: bytes) -> int:

@@ -37,13 +37,14 @@ def test_byte_order_marks_line_ends_and_delimiters(read, encoding, newline, deli
     assert contents(read(text, encoding)) == contents(read(PLAIN))
 
 
-@pytest.mark.parametrize(
-    ("encoding", "cause"),
-    [("cp1252", "line 5002: it is not"), ("utf-16", "line 1: it is not"), ("utf-16-le", "")],
-)
-def test_another_encoding_is_refused_and_not_guessed(read, encoding, cause):
-    with pytest.raises(ValueError, match=f"{cause}.* UTF-8"):
-        read("lower,upper,size,note\n" + "0,1,8,x\n" * 5000 + "0,1,8,é\n", encoding)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_the_encodings_that_spreadsheets_save(read, encoding):
+    assert contents(read(PLAIN, encoding)) == contents(read(PLAIN))
+
+
+def test_a_file_that_is_not_text_is_refused(read):
+    with pytest.raises(ValueError, match="is not text in UTF-8"):
+        read("lower,upper,size\n0,1,\x81\n", "latin-1")
 
 
 @pytest.mark.parametrize(
