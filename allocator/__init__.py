@@ -1,4 +1,8 @@
-"""One memory layer for a whole machine-learning process. Importing it imports no framework."""
+"""One memory layer for a whole machine-learning process. Importing it imports no framework.
+
+`allocator run` imports this package before pytest can rewrite its assertions, as pytest does for
+every plugin. This word keeps pytest from warning about that: PYTEST_DONT_REWRITE
+"""
 
 try:
     from allocator._arena import Arena, default_arena, staging_arena

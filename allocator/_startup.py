@@ -2,20 +2,22 @@
 
 import atexit
 import contextlib
-import functools
 import importlib
 import os
 import sys
+import types
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import allocator
 from allocator import hooks
-from allocator._sizes import format_size
-from allocator.hooks._frameworks import ON_GPU
+from allocator.hooks import _frameworks
 
 PREFIX = "ALLOCATOR_RUN_"
+#: The arena is installed only in an interpreter that gives the same words.
+THIS_PYTHON = sys.prefix + " " + sys.version
 
 
 class Settings(NamedTuple):
@@ -26,11 +28,11 @@ class Settings(NamedTuple):
 
     def install(self) -> None:
         names = None if self.frameworks is None else self.frameworks.replace(",", " ").split()
-        huge_pages = None if self.huge_pages else False  # a default needs no Arena object
+        huge_pages = None if self.huge_pages else False  # A default needs no Arena object.
         hooks.install(names, limit=self.limit, idle_delay=self.idle_delay, huge_pages=huge_pages)
 
     def to_environment(self) -> dict[str, str]:
-        values = self._asdict() | {"python": sys.prefix + " " + sys.version}
+        values = self._asdict() | {"python": THIS_PYTHON}
         return {PREFIX + k.upper(): str(v) for k, v in values.items() if v is not None}
 
     @classmethod
@@ -40,16 +42,22 @@ class Settings(NamedTuple):
 
 
 def ask_for_report(style: str) -> dict[str, str]:
-    """The environment that makes the next interpreter, but not its workers, report at exit."""
+    """Returns the variables that make the next interpreter report on itself and its workers."""
     return {PREFIX + "REPORT": style}
 
 
 def ask_for_trace(path: Path) -> dict[str, str]:
-    return {PREFIX + "TRACE": str(path), PREFIX + "TRACE_OWNER": "1"}
+    return {PREFIX + "TRACE": str(path), PREFIX + "TRACE_OWNER": "next"}
+
+
+def ask_for_warning() -> dict[str, str]:
+    """Returns the variables that make the next interpreter say so if it cannot have the arena."""
+    return {PREFIX + "UNCHECKED": "1"}
 
 
 def start() -> None:
-    """The package's `__init__` may not have run yet. With no options given, it is not needed."""
+    """Installs the arena. The package's `__init__` runs only if an option needs it."""
+    vars(_frameworks)["warnings"] = types.SimpleNamespace(warn=_warn_without_raising)
     settings = Settings.from_environment()
     is_debug = os.environ.get("ALLOCATOR_DEBUG") == "1"
     is_watched = is_debug or any(PREFIX + name in os.environ for name in ("TRACE", "REPORT"))
@@ -61,19 +69,23 @@ def start() -> None:
     if path := os.environ.get(PREFIX + "TRACE"):
         from allocator.tracing._native import Recording
 
-        is_parent = os.environ.pop(PREFIX + "TRACE_OWNER", None)
+        # The owner is named by its id, because a launcher such as `jupyter` calls exec.
+        if is_parent := os.environ.get(PREFIX + "TRACE_OWNER") in ("next", str(os.getpid())):
+            os.environ[PREFIX + "TRACE_OWNER"] = str(os.getpid())
         recording = Recording(allocator.default_arena(), path, "parent" if is_parent else "worker")
         atexit.register(_end_trace, recording.stop)
-    if style := os.environ.pop(PREFIX + "REPORT", None):
+    if style := os.environ.get(PREFIX + "REPORT"):
         # All that the report needs is imported now, before the program's modules can hide it.
-        import json
+        from allocator._usage import watch
 
-        describe = functools.partial(_as_json, json.dumps) if style == "json" else _as_text
-        atexit.register(_report, describe, allocator.default_arena(), os.getpid())
+        watch.start(style)
 
 
-def give_way_to_the_program(imported: set[str]) -> None:
-    """A program's own `token.py` hides the standard one, unless that has been imported already."""
+def unload_hidden_modules(imported: set[str]) -> None:
+    """Unloads each module that we imported and that the program has its own file for.
+
+    A program's own `token.py` hides the standard one, unless that has been imported already.
+    """
     script = Path(sys.argv[0])
     with contextlib.suppress(OSError):
         folder = script if script.is_dir() else script.resolve().parent  # "-m" and "-c" give "."
@@ -95,6 +107,14 @@ def give_way_to_the_program(imported: set[str]) -> None:
         vars(allocator)["__getattr__"] = lambda name: getattr(__import__("allocator"), name)
 
 
+def _warn_without_raising(message: str, category: type[Warning], stacklevel: int) -> None:
+    """The program's `-W error` is meant for its own warnings, so ours must not stop it."""
+    try:
+        warnings.warn(message, category, stacklevel + 1)
+    except category:
+        print(message, file=sys.stderr)
+
+
 def _is_imported() -> bool:
     return "__all__" in vars(allocator)
 
@@ -106,14 +126,14 @@ def _finish_importing() -> None:
 
 
 def _check_forked_workers(arena: "allocator.Arena") -> None:
-    """They end with `os._exit`, which skips the check that the core makes at exit."""
+    """Forked workers end with `os._exit`, which skips the check that the core makes at exit."""
     from multiprocessing import util
 
     util.register_after_fork(_check, lambda _: util.Finalize(None, _check, [arena], exitpriority=0))
 
 
 def _check(arena: "allocator.Arena") -> None:
-    with contextlib.suppress(allocator.MisuseError):  # printed already
+    with contextlib.suppress(allocator.MisuseError):  # The check has printed the faults.
         arena.check()
 
 
@@ -122,36 +142,3 @@ def _end_trace(stop: Callable[[], None]) -> None:
         stop()
     except OSError as error:
         print(f"allocator: {error.filename}: {error.strerror}", file=sys.__stderr__)
-
-
-def _report(
-    describe: Callable[["allocator.Stats"], str], arena: "allocator.Arena", process: int
-) -> None:
-    if os.getpid() == process:
-        _check(arena)  # so that faults are counted
-        print(describe(arena.stats()), file=sys.__stderr__)
-
-
-def _as_json(encode: Callable[[object], str], stats: "allocator.Stats") -> str:
-    states = {name: hook.state for name, hook in hooks.status().items()}
-    return encode({"stats": stats.as_dict(), "hooks": states})
-
-
-def _as_text(stats: "allocator.Stats") -> str:
-    lines = [
-        f"peak live {format_size(stats.peak_live_bytes)}, "
-        f"peak reserved {format_size(stats.peak_reserved_bytes)}, "
-        f"{stats.allocations:,} allocations, {stats.failures:,} failures"
-        + (f", {stats.faults:,} faults" if stats.faults else "")
-    ]
-    for name, hook in hooks.status().items():
-        usage = stats.frameworks[name.partition(".")[0]]
-        used = f"{format_size(usage.allocated_bytes)} in {usage.allocations:,} allocations"
-        used = "on the GPU" if name in ON_GPU else used
-        words = {
-            "hooked": used,
-            "waiting": "imported past our hook" if hook.version else "not imported",
-            "off": used if usage.allocations else "not hooked",
-        }
-        lines.append(f"  {name:12} {words.get(hook.state, f'left alone: {hook.reason}')}")
-    return "allocator: " + "\n".join(lines)

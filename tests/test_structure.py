@@ -26,7 +26,7 @@ CORE_LAYERS = {
     "kernels": ["base"],
 }
 #: Above the package's own modules, which use none of them.
-PYTHON_LAYERS = ["planning", "tracing", "hooks", "testing", "training", "_startup", "cli"]
+PYTHON_LAYERS = ["planning", "tracing", "hooks", "testing", "training", "_usage", "_startup", "cli"]
 
 
 def test_every_layer_has_its_place():

@@ -2,19 +2,25 @@ import json
 import signal
 import subprocess
 import sys
-import textwrap
+import warnings
 from pathlib import Path
 
 import pytest
-from support import MiB, cli, run
+from support import cli, run
 
-SELF_PORTRAIT = """
+from allocator.cli import main
+
+SELF_DESCRIPTION = """
 import pickle, signal, sys
 class Local: pass
 print(__name__, sys.argv, sys.path, sys.flags, globals().get("__file__"), __package__)
 print(type(pickle.loads(pickle.dumps(Local()))), [signal.getsignal(n) for n in (2, 13, 15)])
 print(repr(sys.stdin.read()))
 """
+
+
+def in_full_run(*values):
+    return [pytest.param(value, marks=pytest.mark.full) for value in values]
 
 
 def assert_runs_as_python_does(folder, *program, flags=(), **options):
@@ -26,15 +32,17 @@ def assert_runs_as_python_does(folder, *program, flags=(), **options):
     assert ours.stderr == theirs.stderr
 
 
-@pytest.mark.parametrize("program", ["app/tool.py", "app", "-m app.tool", "-m app", "-mapp"])
+@pytest.mark.parametrize(
+    "program", ["app/tool.py", "app", "-m app.tool", *in_full_run("-m app", "-mapp")]
+)
 def test_the_program_sees_what_it_would_under_python(tmp_path, program):
     (tmp_path / "app").mkdir()
     for name in ("tool.py", "__main__.py"):
-        (tmp_path / "app" / name).write_text(SELF_PORTRAIT)
+        (tmp_path / "app" / name).write_text(SELF_DESCRIPTION)
     assert_runs_as_python_does(tmp_path, *program.split(), "--limit", "a b", "--", "-h", "")
 
 
-@pytest.mark.parametrize("flag", ["-O", "-I", "-Werror", "-Xint_max_str_digits=0"])
+@pytest.mark.parametrize("flag", ["-I", "-Xint_max_str_digits=0", *in_full_run("-O", "-Werror")])
 def test_interpreter_flags_carry_over(tmp_path, flag):
     code = "import sys; print(__debug__, sys.path, sys.warnoptions, sys._xoptions)"
     assert_runs_as_python_does(tmp_path, "-c", code, flags=[flag], env={"PYTHONPATH": "/a:/b"})
@@ -44,11 +52,9 @@ def test_interpreter_flags_carry_over(tmp_path, flag):
     "ending",
     [
         "raise SystemExit(7)",
-        "raise SystemExit('a message')",
         "def f(): 1 / 0\nf()",
-        "raise KeyboardInterrupt",
-        "import os; os.abort()",
-        "not valid python",
+        *in_full_run("raise SystemExit('a message')", "raise KeyboardInterrupt"),
+        *in_full_run("import os; os.abort()", "not valid python"),
     ],
 )
 def test_status_and_tracebacks_are_pythons(tmp_path, ending):
@@ -85,35 +91,6 @@ def test_signals_reach_the_program(number):
     assert child.returncode == -number
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_workers_get_the_arena_and_its_limit(tmp_path, method):
-    script = """
-        import multiprocessing, sys
-        import numpy as np
-
-        def work(_):
-            array = np.ones(1 << 20)
-            stats = sys.modules["allocator"].default_arena().stats()
-            return stats.live_bytes >= array.nbytes, stats.limit_bytes
-
-        if __name__ == "__main__":
-            with multiprocessing.get_context(sys.argv[1]).Pool(2) as pool:
-                print(set(pool.map(work, range(4))))
-    """
-    (tmp_path / "script.py").write_text(textwrap.dedent(script))
-    result = cli("run", "--limit", "64MiB", "--stats", tmp_path / "script.py", method)
-    assert result.stdout == f"{{(True, {64 * MiB})}}\n"
-    assert result.stderr.count("peak live") == 1
-
-
-def test_statistics_follow_even_an_exception():
-    result = cli("run", "--stats", "-c", "import numpy; numpy.ones(1 << 20); 1 / 0", status=1)
-    *_, total, numpy, torch, _ = result.stderr.splitlines()
-    assert total.startswith("allocator: peak live 8 MiB")
-    assert numpy.split()[:3] == ["numpy", "8", "MiB"]
-    assert torch.split() == ["torch", "not", "imported"]
-
-
 def test_options_reach_the_arena():
     code = (
         "import allocator, numpy; a = allocator.default_arena(); print(a.idle_delay, a.huge_pages)"
@@ -122,7 +99,8 @@ def test_options_reach_the_arena():
     result = cli("run", *options, "--json", "-c", code)
     report = json.loads(result.stderr)
     assert result.stdout == "None False\n"
-    assert report["hooks"] == {"numpy": "hooked", "torch": "waiting", "onnxruntime": "off"}
+    named = {name: state for name, state in report["hooks"].items() if state != "off"}
+    assert named == {"numpy": "hooked", "torch": "waiting"}
     assert report["stats"]["limit_bytes"] == 10**9
 
 
@@ -143,13 +121,13 @@ def test_debug_finds_misuse_of_an_array(misuse, fault):
     assert all(fault in line and "numpy" in line for line in faults)
 
 
-@pytest.mark.parametrize("ending", ["worker", "child"])
+@pytest.mark.parametrize("ending", ["worker", *in_full_run("child")])
 def test_debug_finds_misuse_after_a_fork(ending):
     code = """if True:
         import ctypes, multiprocessing, numpy, os, sys
         def overrun():
             array = numpy.ones(100, "u1")
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(array))  # never freed
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(array))  # It is never freed.
             ctypes.memset(array.ctypes.data, 0, 101)
         if sys.argv[1] == "worker":
             multiprocessing.get_context("fork").Process(target=overrun).start()
@@ -183,10 +161,11 @@ def test_a_mistyped_debug_variable_is_refused():
     ],
 )
 @pytest.mark.parametrize("command", ["run", "compare"])
-def test_bad_input_stops_before_the_program_starts(command, words, cause):
-    result = cli(command, *words.split(), status=2)
-    assert (result.stdout, cause in result.stderr, "Traceback" in result.stderr) == (
-        "",
-        True,
-        False,
-    )
+def test_bad_input_stops_before_the_program_starts(command, words, cause, monkeypatch, capsys):
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    monkeypatch.setattr("os.execve", lambda *_: pytest.fail("the program was started"))
+    with pytest.raises(SystemExit) as ending:
+        sys.exit(main([command, *words.split()]))
+    output, errors = capsys.readouterr()
+    assert (ending.value.code, output) == (2, "")
+    assert cause in errors

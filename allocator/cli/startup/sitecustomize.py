@@ -9,6 +9,7 @@ import sys
 folder = os.path.dirname(__file__)  # noqa: PTH120
 sys.path[:] = [entry for entry in sys.path if entry != folder]
 
+is_unchecked = os.environ.pop("ALLOCATOR_RUN_UNCHECKED", None)
 if os.environ.get("ALLOCATOR_RUN_PYTHON") == sys.prefix + " " + sys.version:
     loaded = set(sys.modules)
     from importlib import util
@@ -18,15 +19,19 @@ if os.environ.get("ALLOCATOR_RUN_PYTHON") == sys.prefix + " " + sys.version:
     spec = None if "allocator" in loaded else util.find_spec("allocator")
     if spec and spec.origin == package + "/__init__.py":
         sys.modules["allocator"] = util.module_from_spec(spec)
-    # For a copy of the package that was found through the working directory.
+    # The command may have found its copy of the package through the working directory.
     sys.path.append(os.path.normpath(package + "/.."))
     try:
         from allocator import _startup
     finally:
         sys.path.pop()
     _startup.start()
-    _startup.give_way_to_the_program(sys.modules.keys() - loaded)
+    _startup.unload_hidden_modules(sys.modules.keys() - loaded)
+elif is_unchecked:
+    sys.stderr.write(
+        "allocator: " + sys.executable + " is another environment's, and runs without the arena\n"
+    )
 
-# On to the sitecustomize that this one hides. If there is none, `site` expects the ImportError.
+# The sitecustomize that this one hides runs next. If there is none, `site` expects an ImportError.
 this_module = sys.modules.pop(__name__)
 __import__("sitecustomize")
