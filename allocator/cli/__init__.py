@@ -33,7 +33,7 @@ _COMMANDS = {
 
 
 def _parser() -> argparse.ArgumentParser:
-    # No abbreviations, since a new option would change what one means.
+    # Options cannot be abbreviated, since a new option would change what one means.
     parser = argparse.ArgumentParser(
         "allocator",
         description="One memory arena for NumPy, PyTorch and ONNX Runtime.",

@@ -17,12 +17,15 @@ from allocator.cli import _program
 _SHOWN_ERROR_BYTES = 4000
 
 # A process's peak RSS starts from its parent's, so the parent must be smaller than any program.
-_METER = """
+_METER = f"""
 import posix, sys, time
 output, *command = sys.argv[1:]
 redirect = [(posix.POSIX_SPAWN_DUP2, int(output), 1)]
 start = time.perf_counter()
-child = posix.posix_spawn(command[0], command, posix.environ, file_actions=redirect)
+child = posix.posix_spawn(
+    command[0], command, posix.environ, file_actions=redirect,
+    setsigdef={[int(number) for number in _program.IGNORED_SIGNALS]},
+)
 _, status, used = posix.wait4(child, 0)
 print([
     posix.waitstatus_to_exitcode(status),
@@ -58,15 +61,18 @@ def execute(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--repeat must be 1 or more, not {arguments.repeat}")
     if arguments.program[:1] == ["-"]:
         raise ValueError("a program on standard input cannot be run twice; save it as a file")
-    command = _program.command(arguments.program)
+    program = _program.resolve(arguments.program)
+    if program.obstacle is not None:
+        raise ValueError(f"{arguments.program[0]} would run without the arena: {program.obstacle}")
     # The arena goes first, so that a cold disk cache cannot flatter it.
     sides = {"with": _program.arena_environment(arguments), "without": _program.plain_environment()}
+    _program.warn_of(program, arguments.program[0], sides["with"])
     costs: dict[str, list[Cost]] = {side: [] for side in sides}
     outputs = set()
     for _ in range(arguments.repeat):
         for side, environment in sides.items():
             try:
-                cost, output = _measure(command, environment)
+                cost, output = _measure(program.command, environment)
             except ProgramError as error:
                 print(f"allocator compare: {side} the arena, {error}", file=sys.stderr)
                 return 1
@@ -96,14 +102,17 @@ def _measure(command: list[str], environment: dict[str, str]) -> tuple[Cost, byt
     """Returns the cost of one run, and a digest of what it printed."""
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         meter = [sys.executable, "-I", "-S", "-c", _METER, str(output.fileno()), *command]
-        reading = subprocess.check_output(
+        reading = subprocess.run(
             meter,
             env=environment,
             stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=errors,
             pass_fds=[output.fileno()],
-        )
-        code, *figures = json.loads(reading)
+            check=False,
+        ).stdout
+        # The meter prints nothing if the program cannot be started.
+        code, *figures = json.loads(reading or "[127]")
         if code != 0:
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - _SHOWN_ERROR_BYTES))
             ending = f"ended with status {code}" if code > 0 else f"was killed by signal {-code}"

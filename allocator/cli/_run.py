@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,7 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="report overruns and writes after free, as they are found",
     )
-    parser.add_argument("--stats", action="store_true", help="report on standard error at exit")
+    parser.add_argument(
+        "--stats", action="store_true", help="report on the program and its workers as it ends"
+    )
     parser.add_argument("--json", action="store_true", help="the same, as one line of JSON")
     parser.add_argument(
         "--trace", metavar="FILE", help="record every block's lifetime; each worker writes its own"
@@ -25,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> NoReturn:
-    command = _program.command(arguments.program)
+    program = _program.resolve(arguments.program)
     environment = _program.arena_environment(arguments)
     if arguments.debug:
         environment["ALLOCATOR_DEBUG"] = "1"
@@ -39,4 +42,7 @@ def execute(arguments: argparse.Namespace) -> NoReturn:
         ):
             raise ValueError(f"the trace would replace {arguments.trace}; name a .csv file")
         environment |= _startup.ask_for_trace(path)
-    os.execve(command[0], command, environment)
+    _program.warn_of(program, arguments.program[0], environment)
+    for number in _program.IGNORED_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(program.command[0], program.command, environment)
