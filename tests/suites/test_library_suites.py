@@ -1,4 +1,4 @@
-"""The tests that NumPy, SciPy and scikit-learn ship, under `allocator run` and without it."""
+"""The tests that NumPy, SciPy, scikit-learn, pandas and pyarrow ship, with and without us."""
 
 import collections
 import importlib
@@ -35,7 +35,20 @@ PARTS = {
         metrics/tests/test_classification.py metrics/tests/test_pairwise.py preprocessing
         tree/tests/test_tree.py
     """,
+    "pandas": """
+        tests/groupby/test_groupby.py tests/groupby/transform tests/libs tests/reshape/concat
+        tests/reshape/merge tests/reshape/test_pivot.py tests/strings tests/test_algos.py
+        tests/test_sorting.py tests/test_take.py tests/window/test_rolling.py
+    """,
+    "pyarrow": """
+        tests/parquet/test_data_types.py tests/test_acero.py tests/test_array.py
+        tests/test_builder.py tests/test_compute.py tests/test_convert_builtin.py tests/test_csv.py
+        tests/test_feather.py tests/test_json.py tests/test_pandas.py tests/test_table.py
+        tests/test_tensor.py
+    """,
 }
+#: This one needs data that pyarrow's wheel lacks.
+LEFT_OUT = "not test_undefined_logical_type"
 SETTINGS = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "PYTHONHASHSEED": "0",
@@ -45,14 +58,17 @@ SETTINGS = {
 
 
 def outcomes(package, folder, *runner):
-    """Each test's outcome by its id, and the run's standard error."""
+    """Returns the run's standard error, and each test's outcome by its id."""
     home = Path(importlib.import_module(package).__file__).parent
     report = folder / f"report{len(runner)}.xml"
     apart_from_us = "-c", os.devnull, f"--rootdir={home.parent}", f"--confcutdir={home.parent}"
-    options = "-q", "-m", "not slow", "--assert=plain", "-p", "no:cacheprovider"
+    options = "-q", "-m", "not slow and not network", "--assert=plain", "-p", "no:cacheprovider"
+    options += "-k", LEFT_OUT
     parts = [home / part for part in PARTS[package].split()]
     command = "-m", "pytest", *apart_from_us, *options, f"--junitxml={report}", *parts
-    result = run(sys.executable, *runner, *command, cwd=folder, env=SETTINGS, status=None)
+    # This variable also sizes Arrow's pool, and the tests of its threaded readers need two threads.
+    settings = SETTINGS | ({"OMP_NUM_THREADS": "2"} if package == "pyarrow" else {})
+    result = run(sys.executable, *runner, *command, cwd=folder, env=settings, status=None)
     assert result.returncode in (0, 1), result.stdout[-3000:] + result.stderr[-3000:]
     return result.stderr, {
         f"{case.get('classname')}::{case.get('name')}": case[0].tag if len(case) else "passed"
@@ -64,9 +80,9 @@ def outcomes(package, folder, *runner):
 def test_every_test_ends_as_it_does_without_us(tmp_path, package):
     _, plain = outcomes(package, tmp_path)
     errors, ours = outcomes(package, tmp_path, "-m", "allocator", "run", "--json")
-    stats = json.loads(errors.splitlines()[-1])["stats"]
+    stats = json.loads(errors.splitlines()[-1])["total"]["stats"]
     counts = collections.Counter(ours.values())
-    print(f"{package}: {dict(counts)}; {stats['numpy_allocations']:,} blocks served")
+    print(f"{package}: {dict(counts)}; {stats['allocations']:,} blocks served")
 
     assert ours == plain
     assert counts.keys() <= {"passed", "skipped"}
