@@ -80,6 +80,7 @@ bench: build $(VENV)/.bench-tools
 	$(BIN)/python bench/replay.py bench/traces
 	$(BIN)/python bench/gpu.py bench/traces
 	$(BIN)/python bench/programs.py $(FIND_PEERS) $(FIND_BASELINE)
+	$(BIN)/python bench/dask_cluster.py
 	$(BIN)/python bench/plans.py $(if $(DATA),--data=$(DATA))
 	$(BIN)/python bench/scaling.py
 	$(BIN)/python bench/train.py

@@ -13,7 +13,13 @@ import allocator
 from allocator import planning
 
 #: Blocks with these words run in `make test-full`.
-SLOW = "micromamba create", "torch.onnx.export(", "testing.client_environment(", "bench/traces/"
+SLOW = (
+    "dask worker",
+    "micromamba create",
+    "torch.onnx.export(",
+    "testing.client_environment(",
+    "bench/traces/",
+)
 
 
 def run_python(text):

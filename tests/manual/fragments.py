@@ -71,6 +71,29 @@ def server(text):
                 process.send_signal(signal.SIGQUIT)
 
 
+@about("totals over the whole run")
+def statistics(text):
+    """Checks that a real report has the same words, whatever its figures."""
+    code = """if True:
+        import multiprocessing, numpy
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            pool.map(numpy.ones, [1 << 20] * 4)
+    """
+    real = run(commands.ALLOCATOR, "run", "--stats", "-c", code).stderr
+    shown, printed = (
+        [re.sub(r"[\d.,]+( [KMG]?i?B)?", "", line).split() for line in report.splitlines()]
+        for report in (text, real)
+    )
+    assert [line for line in shown if line not in printed] == []
+
+
+@about("allocator run dask worker")
+def dask_worker(text):
+    """Checks the options alone. tests/cli/test_dask_cluster.py starts a cluster."""
+    usage = run(commands.ALLOCATOR, *shlex.split(text)[1:], "--help").stdout
+    assert set(re.findall(r"--[\w-]+", text)) <= set(re.findall(r"--[\w-]+", usage))
+
+
 @about("micromamba create")
 def peers(text):
     commands.run_lines(text)
