@@ -9,13 +9,17 @@ from libcpp.vector cimport vector
 
 from allocator cimport capi
 from allocator._arena cimport Arena
-from allocator._private cimport allocator_private_usage, client_numbers
+from allocator._private cimport allocator_private_usage
 
 
 cdef extern from "_usage/_sigterm.hpp" namespace "usage" nogil:
+    cdef cppclass Client:
+        char* name
+        allocator_private_usage usage
+
     cdef cppclass Record:
         capi.allocator_stats stats
-        allocator_private_usage* clients
+        Client* clients
         uint64_t limit, peak_rss, sampled_rss, sampled_arena_rss
 
     cdef cppclass Sampler:
@@ -92,10 +96,10 @@ def parse(bytes data):
     if not counters.pop("struct_size"):
         return None
     cdef dict frameworks = {}
-    cdef uint32_t client
-    for name, client in client_numbers().items():
-        if client < kMostClients:
-            frameworks[name] = record.clients[client]
+    cdef uint32_t i
+    for i in range(kMostClients):
+        if name := record.clients[i].name.decode(errors="replace"):
+            frameworks[name] = record.clients[i].usage
     return {
         "counters": counters,
         "frameworks": frameworks,

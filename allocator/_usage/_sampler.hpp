@@ -18,11 +18,17 @@
 
 namespace usage {
 
-constexpr uint32_t kMostClients = 16;
+constexpr uint32_t kMostClients = 32;
+
+/// Each process numbers its clients as it meets them, so a record has to name them.
+struct Client {
+  char name[64];
+  allocator_private_usage usage;
+};
 
 struct Record {
   allocator_stats stats;
-  allocator_private_usage clients[kMostClients];
+  Client clients[kMostClients];
   uint64_t limit;
   uint64_t peak_rss;
   /// The largest RSS at which the arena's part was measured, and that part.
@@ -105,8 +111,12 @@ class Sampler {
     stats.struct_size = sizeof stats;
     if (allocator_arena_stats(arena_, &stats) != ALLOCATOR_OK) return;
     record.stats = stats;
-    for (uint32_t i = 1; i < kMostClients && allocator_private_client_name(i) != nullptr; ++i) {
-      record.clients[i] = allocator_private_client_usage(arena_, i);
+    for (uint32_t i = 1; i < kMostClients; ++i) {
+      const char* name = allocator_private_client_name(i);
+      if (name == nullptr) break;
+      Client& client = record.clients[i];
+      std::strncpy(client.name, name, sizeof client.name - 1);
+      client.usage = allocator_private_client_usage(arena_, i);
     }
     allocator_arena_options options{};
     options.struct_size = sizeof options;

@@ -78,6 +78,17 @@ def test_workers_have_the_limit_and_are_counted_once_however_they_end(script, me
     assert total["allocations"] - total["numpy_allocations"] == 2
 
 
+def test_a_client_that_only_a_worker_knows_is_counted_by_its_name(script):
+    program = script("""
+        if os.fork() == 0:
+            allocator.hooks._native.add_client("late")
+            os._exit(0)
+        os.wait()
+    """)
+    report = report_of(program)
+    assert "late_allocations" in report["total"]["stats"].keys() - report["stats"].keys()
+
+
 def test_a_worker_that_is_killed_is_counted_up_to_its_last_sample(script):
     program = script("""
         import glob
