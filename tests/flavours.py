@@ -6,10 +6,10 @@ import platform
 
 from support import ROOT, run
 
-#: Each flavour's ALLOCATOR_SANITIZE and compiler flags. Sanitized code is barely optimised, because
+#: Each flavour's ALLOCATOR_SANITIZE and compiler flags. The code is barely optimised, because
 #: optimising it takes longer than running it.
 FLAVOURS = {
-    "plain": ("", "-O2 -D_GLIBCXX_ASSERTIONS"),
+    "plain": ("", "-O1 -D_GLIBCXX_ASSERTIONS"),
     "address": ("address,undefined", "-Og -g1"),
     "thread": ("thread", "-Og -g1"),
 }

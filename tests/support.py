@@ -44,13 +44,15 @@ def in_fresh_process(test):
     """
     lines, first = inspect.getsourcelines(test)
     start = next(i for i, line in enumerate(lines) if line.startswith("def "))
+    # Importing pytest takes longer than many of these tests do.
+    imports = "import pytest\n" if "pytest" in "".join(lines[start:]) else ""
     source = "\n" * (first + start - 1) + "".join(lines[start:])
 
     def launch(**arguments):
         plain = {k: str(v) if isinstance(v, Path) else v for k, v in arguments.items()}
         code = (
             f"import sys; sys.path.insert(0, {str(TESTS)!r})\n"
-            "import pytest\nfrom support import *\n"
+            f"{imports}from support import *\n"
             f"exec(compile({source!r}, {inspect.getfile(test)!r}, 'exec'))\n"
             f"{test.__name__}(**{plain!r})"
         )

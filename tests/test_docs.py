@@ -1,7 +1,10 @@
 """Runs every fenced block of the manual, and follows its links."""
 
+import contextlib
+import io
 import re
 import tomllib
+import warnings
 from pathlib import Path
 
 import pytest
@@ -23,7 +26,19 @@ SLOW = (
 
 
 def run_python(text):
-    assert python(text).stderr == ""
+    if "from allocator import training" not in text:
+        assert python(text).stderr == ""
+        return
+    # A new interpreter would spend many seconds importing PyTorch and ONNX. These blocks install
+    # no hook and open no simulation, so they can share this one.
+    with (
+        contextlib.redirect_stderr(io.StringIO()) as printed,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.resetwarnings()
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python hides these from a script too.
+        exec(text, {"__name__": "__main__"})
+    assert (printed.getvalue(), [str(each.message) for each in caught]) == ("", [])
 
 
 def run_compiled(text, *compiler):

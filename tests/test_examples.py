@@ -5,18 +5,17 @@ import sys
 
 import numpy as np
 import pytest
+from flavours import build
+from markers import full
 from support import ROOT, python, run
 
 import allocator
 
 
-@pytest.mark.parametrize(
-    "source",
-    ["python package", "cmake install", pytest.param("FetchContent", marks=pytest.mark.full)],
-)
-def test_the_c_program_builds_and_runs_without_python(tmp_path, cmake_build, source):
+@pytest.mark.parametrize("source", ["python package", full("cmake install"), full("FetchContent")])
+def test_the_c_program_builds_and_runs_without_python(tmp_path, source):
     if source == "cmake install":
-        run("cmake", "--install", cmake_build, "--prefix", tmp_path / "prefix")
+        run("cmake", "--install", build("plain", "allocator"), "--prefix", tmp_path / "prefix")
     flag, home = {
         "python package": (
             f"allocator_DIR={allocator.get_cmake_dir()}",

@@ -1,6 +1,7 @@
 """What the system sees of the arena, and the arena on systems that offer less."""
 
 import pytest
+from markers import full
 from support import (
     GiB,
     KiB,
@@ -78,7 +79,7 @@ def test_a_growing_array_is_not_copied():
 
 
 @pytest.mark.parametrize("occasion", ["trim", "idle time", "growth", "limit"])
-@pytest.mark.parametrize("size", [200 * KiB, 588 * KiB, 3 * MiB])
+@pytest.mark.parametrize("size", [200 * KiB, full(588 * KiB), 3 * MiB])
 @in_fresh_process
 def test_survivors_do_not_keep_the_memory_between_them(size, occasion):
     from allocator import Arena

@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from support import eventually, proc_bytes
 
 WORKERS = 4
@@ -44,6 +45,7 @@ def serve(*runner, check):
             server.wait()
 
 
+@pytest.mark.full
 def test_workers_take_no_more_memory_than_under_glibc():
     [(_, result)], under_glibc = serve(check=lambda answers, pss: (answers, pss()))
 

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+from markers import full
 from support import ROOT, MiB, cli
 
 
@@ -13,8 +15,13 @@ def test_compare_measures_each_side_on_its_own():
     assert report["same_output"] is False
 
 
-def test_the_demo_gives_the_same_output_with_the_arena():
-    *table, verdict = cli("compare", ROOT / "examples/option_prices.py").stdout.splitlines()
+@pytest.mark.parametrize(
+    "program",
+    [["-c", "print(1)"], full([ROOT / "examples/option_prices.py"])],
+    ids=["tiny", "demo"],
+)
+def test_compare_prints_a_table_and_says_that_the_output_was_the_same(program):
+    *table, verdict = cli("compare", *program).stdout.splitlines()
     assert [row[:12].strip() for row in table[1:]] == [
         "time",
         "CPU time",

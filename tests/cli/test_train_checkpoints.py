@@ -78,6 +78,7 @@ def test_the_record_of_a_later_release_asks_for_an_upgrade(train, refusal):
     assert "has version 2, and this release reads version 1" in refusal("--checkpoint c --resume")
 
 
+@pytest.mark.full
 def test_a_killed_process_resumes_from_its_last_checkpoint(train):
     options = "--batch-size 4 --checkpoint c --checkpoint-every 5"
     words = f"-m allocator train m.onnx d.npz --epochs 100000 {options}".split()

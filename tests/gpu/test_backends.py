@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+from markers import full
 from support import ROOT, MiB, python
 
 import allocator
@@ -148,8 +149,9 @@ def test_a_driver_that_refuses_everything_gives_a_prompt_error(lazy_gpu, size):
     assert arena.allocate(size).nbytes == size
 
 
-@pytest.mark.parametrize("vendor", ["cuda", "rocm"])
-@pytest.mark.parametrize("mapped", [True, False])
+@pytest.mark.parametrize(
+    ("vendor", "mapped"), [("cuda", True), ("rocm", False), full("cuda", False), full("rocm", True)]
+)
 def test_any_driver_call_may_fail(vendor, mapped):
     def scenario(arenas, side):
         arenas.append(device := Arena(f"{vendor}:1", "8MiB", virtual_memory=mapped))

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from markers import full, full_except
 from support import MiB, drawn_by, in_fresh_process, work_of
 
 import allocator
@@ -21,7 +22,8 @@ def test_importing_and_installing_import_no_framework():
     assert not {"numpy", "torch", "onnxruntime"} & sys.modules.keys()
 
 
-@pytest.mark.parametrize("first", ["import", "install"])
+# The tests that use the `installed` fixture also hook frameworks that are already imported.
+@pytest.mark.parametrize("first", [full("import"), "install"])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 @in_fresh_process
 def test_a_framework_is_hooked_before_or_after_its_import(framework, first):
@@ -103,7 +105,7 @@ def test_a_bad_install_changes_nothing(arguments, cause):
     assert (allocator.default_arena().limit, allocator.default_arena().idle_delay) == (None, 5)
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", full_except(FRAMEWORKS, "numpy", "onnxruntime"))
 @in_fresh_process
 def test_an_unknown_version_is_left_alone_with_one_warning(framework):
     import warnings

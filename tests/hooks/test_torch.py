@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from markers import full
 from support import ROOT, TESTS, MiB, drawn_by, in_fresh_process, run
 
 import allocator
@@ -47,7 +48,7 @@ def test_the_profiler_sees_memory(installed):
     assert (max(changes), min(changes)) == (MiB, -MiB)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", full("spawn")])
 def test_data_loader_workers(installed, method):
     data = torch.arange(64_000.0).reshape(64, 1000)
     loader = torch.utils.data.DataLoader(

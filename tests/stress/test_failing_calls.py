@@ -2,26 +2,24 @@
 
 import pytest
 from flavours import run_program
+from markers import full
 
 SYSTEM_CALLS = ["mmap", "mremap", "madvise", "mprotect", "munmap"]
 MODES = ["once", "onward"]
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
+QUICK_ONCE = ["once", full("onward")]
 
 
 def calls_made(*words, flavour="plain"):
     return int(run_program(flavour, "failing_calls", *words).stdout)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", QUICK_ONCE)
 @pytest.mark.parametrize("call", [*SYSTEM_CALLS, "pthread_create", "malloc", full("any")])
 def test_the_host_arena_survives_each_failing_call(call, mode):
     assert calls_made("host", call, mode) > 0
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", QUICK_ONCE)
 @pytest.mark.parametrize("target", ["unmapped", "taken"])
 @pytest.mark.parametrize("call", ["mmap", "mremap"])
 def test_a_call_that_fails_after_unmapping_its_target_harms_nobody(call, mode, target):

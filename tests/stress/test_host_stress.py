@@ -51,19 +51,19 @@ def test_longer_stress_under_a_sanitizer(flavour):
     stress(2_000_000, 16, flavour)
 
 
-@pytest.mark.parametrize("operations", [1_000_000, pytest.param(10**7, marks=pytest.mark.full)])
-def test_stress_under_ulimit_v(operations):
+@pytest.mark.full
+def test_stress_under_ulimit_v():
     def limit_addresses():
         resource.setrlimit(resource.RLIMIT_AS, (128 * MiB, 128 * MiB))
 
-    counts = stress(operations, 8, preexec_fn=limit_addresses)
+    counts = stress(10**7, 8, preexec_fn=limit_addresses)
     assert counts["refused_by_system"] > 0
     assert not counts["host_moves_pages"]
 
 
-@pytest.mark.parametrize("operations", [1_000_000, pytest.param(10**7, marks=pytest.mark.full)])
-def test_stress_with_huge_pages_off_for_the_process(operations):
+@pytest.mark.full
+def test_stress_with_huge_pages_off_for_the_process():
     prctl, set_thp_disable = ctypes.CDLL(None).prctl, 41
     arguments = [ctypes.c_ulong(value) for value in (1, 0, 0, 0)]
-    counts = stress(operations, 8, preexec_fn=lambda: prctl(set_thp_disable, *arguments))
+    counts = stress(10**7, 8, preexec_fn=lambda: prctl(set_thp_disable, *arguments))
     assert (counts["host_has_huge_pages"], counts["most_huge_bytes"]) == (0, 0)

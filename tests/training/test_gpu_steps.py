@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import small_graphs
 import torch_models
+from markers import full_except
 from on_gpus import CUBE, SETTINGS, assert_as_on_the_cpu, cross_borders, simulation
 from operator_cases import CASES
 from small_graphs import assert_close, graph
@@ -15,10 +16,11 @@ from allocator.training._torch.export import export
 
 REAL_VENDOR = os.environ.get("ALLOCATOR_TEST_GPU")
 ALL = [(REAL_VENDOR, None)] if REAL_VENDOR else SETTINGS
-FEW = [ALL[-1], *(pytest.param(each, marks=pytest.mark.full) for each in ALL[:-1])]
+FEW = full_except(ALL, ALL[-1])
+ONE_FOR_EACH_VENDOR = full_except(ALL, ALL[0], ALL[-1])
 
 
-@pytest.fixture(params=ALL, ids=str)
+@pytest.fixture(params=ONE_FOR_EACH_VENDOR, ids=str)
 def gpu(request):
     """Gives a GPU provider's name.
 
@@ -85,7 +87,8 @@ def test_steps_are_the_cpus(gpu, options):
     assert_as_on_the_cpu(model, batches, providers, loss="cross_entropy", **options)
 
 
-@pytest.mark.parametrize("name", torch_models.cases(quick=("resnet", "gpt2")))
+@pytest.mark.full
+@pytest.mark.parametrize("name", torch_models.NAMES)
 @pytest.mark.parametrize("gpu", FEW, indirect=True, ids=str)
 def test_whole_models_train_as_on_the_cpu(gpu, name):
     module = torch_models.make(name, 0.1, **({"hidden_act": "gelu"} if name == "resnet" else {}))

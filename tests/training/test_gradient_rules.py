@@ -30,7 +30,7 @@ def each_view_of_each_case():
     """Neighbouring cases are of one operator, so a quick run takes the views in turn."""
     for number, name in enumerate(CASES):
         for turn, view in enumerate(VIEWS):
-            is_quick = number % (3 * len(VIEWS)) == 3 * turn
+            is_quick = number % (7 * len(VIEWS)) == 7 * turn
             yield pytest.param(name, view, marks=() if is_quick else pytest.mark.full)
 
 

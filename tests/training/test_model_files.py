@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
+from markers import full
 from onnx import TensorProto, helper, numpy_helper
 from support import in_fresh_process, python
 
@@ -261,7 +262,7 @@ def test_a_place_that_cannot_hold_a_model_is_named(tmp_path):
         save(1, tmp_path)
 
 
-@EITHER_FORM
+@pytest.mark.parametrize("external", [full(False), True])
 def test_a_kill_before_any_call_that_touches_a_file_leaves_a_whole_model(external, tmp_path):
     old, new = tmp_path / "old", save(2, tmp_path / "new.onnx", False)
     old.mkdir()

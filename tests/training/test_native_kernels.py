@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from markers import full
 from numpy.testing import assert_allclose, assert_array_equal
 from support import ROOT, python
 
@@ -281,7 +282,7 @@ def test_batch_statistics_survive_outliers_constants_and_special_values(kernel):
         assert_close(statistics(kernel, x), [x.mean(0, "d"), x.var(0, "d")], 1e-15, 3e-7)
 
 
-@pytest.mark.parametrize(("relu", "of_batch"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize(("relu", "of_batch"), [(0, 0), full(0, 1), full(1, 0), (1, 1)])
 @pytest.mark.parametrize("shape", [*SHAPES, (23_333, 3)], ids=str)
 def test_batch_norm_matches_pytorch(kernel, shape, relu, of_batch):
     rows, columns = shape

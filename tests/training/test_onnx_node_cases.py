@@ -1,4 +1,7 @@
-"""ONNX's own cases for each operator that we claim."""
+"""ONNX's own cases for each operator that we claim.
+
+ONNX generates its cases when they are loaded, which is slow, so only `make test-full` runs them.
+"""
 
 import functools
 import re
@@ -86,6 +89,7 @@ def test_the_operators_are_the_74():
     assert sum("." not in name for name in BUILT_IN) == 74
 
 
+@pytest.mark.full
 def test_every_case_passes_or_is_listed():
     verdicts = {
         name: verdict(case, ["cpu"]) for name, case in cases().items() if name not in RANDOM
@@ -103,6 +107,7 @@ def test_every_case_passes_or_is_listed():
     ("provider", "operators"),
     [("dnnl", "Conv|Gemm|MatMul|Pool"), ("arrays", "Erf|Gelu|Normalization|ReduceSum|Softmax")],
 )
+@pytest.mark.full
 def test_the_other_kernels_of_an_operator_pass_too(provider, operators):
     verdicts = {
         name: verdict(case, PROVIDERS[provider])
@@ -119,6 +124,7 @@ def test_the_manual_lists_each_operator_and_each_case_that_does_not_pass():
     assert ({name for name in BUILT_IN if "." not in name} | RANDOM | REFUSED) - words == set()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", sorted(RANDOM))
 def test_a_random_case_has_another_mask_but_follows_the_standard(name):
     (y, *mask), _ = evaluate(cases()[name], ["cpu"])

@@ -29,7 +29,7 @@ def assert_gradients_agree(planned, eager, tolerance):
         assert error <= tolerance * (size + 1e-3 * largest), name
 
 
-@pytest.mark.parametrize("name", torch_models.NAMES)
+@pytest.mark.parametrize("name", torch_models.cases(quick=("mlp", "resnet", "distilbert")))
 def test_a_model_trains_as_in_pytorch_from_one_export_over_changing_shapes(name):
     planned, eager = pair = twins(torch_models.make(name))
     optimizers = [torch.optim.SGD(module.parameters(), 0.05, momentum=0.9) for module in pair]

@@ -7,7 +7,7 @@ from random_graphs import RandomGraph
 
 from allocator import training
 
-QUICK, LONG = range(20), range(20, 600)
+QUICK, LONG = range(10), range(10, 600)
 SEEDS = [*QUICK, *(pytest.param(seed, marks=pytest.mark.full) for seed in LONG)]
 SETTINGS = [{}, {}, {"clip_norm": 0.5}, {"accumulate": 2}, {}]
 

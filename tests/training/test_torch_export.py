@@ -32,7 +32,8 @@ def test_one_export_serves_every_batch_and_length(name, first):
     assert exported.model.opset_imports[""] == 20
 
 
-@pytest.mark.parametrize("name", [pytest.param("gpt2", marks=pytest.mark.full), "llama"])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_decoder_takes_a_tensor_count_and_leaves_out_its_default_cache(name):
     module, batch = torch_models.make(name), torch_models.batch(name)
     assert module.config.use_cache

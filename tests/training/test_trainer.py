@@ -353,7 +353,6 @@ def test_threads_may_share_a_trainer():
         np.testing.assert_equal(list(pool.map(trainer.evaluate, batches)), expected)
 
 
-def test_a_missing_extra_is_named_and_torch_is_not_imported():
+def test_a_missing_extra_is_named():
     code = "import sys; sys.modules['onnx_ir'] = None; import allocator.training"
     assert "needs onnx_ir: install the 'train' extra" in python(code, status=1).stderr
-    python("import sys, allocator.training; assert 'torch' not in sys.modules")

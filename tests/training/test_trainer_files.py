@@ -9,6 +9,7 @@ import pytest
 import safetensors
 import torch
 import torch_models
+from markers import full
 from small_graphs import assert_close, batch, classifier, graph, regularised, word_batch
 from support import GiB, in_fresh_process
 
@@ -52,7 +53,7 @@ def test_a_saved_model_infers_in_onnx_runtime_as_evaluate_does(external_data, tm
     assert "allocator.Drop" in {op.operator for op in trainer.explain(feeds).ops}
 
 
-@pytest.mark.parametrize("name", ["resnet", "distilbert"])
+@pytest.mark.parametrize("name", ["resnet", full("distilbert")])
 def test_a_torch_module_is_saved_for_onnx_runtime(name, tmp_path):
     trainer, path = training.Trainer(torch_models.make(name, dropout=0.1)), tmp_path / "tuned.onnx"
     with pytest.raises(ValueError, match=r"call evaluate\(\) before save\(\)"):
@@ -209,6 +210,7 @@ def train_the_big_model(folder, rows):
     assert 2.25 * GiB < proc_bytes("VmHWM") < 2.5 * GiB
 
 
+@pytest.mark.full
 @in_fresh_process
 def test_a_model_in_one_file_is_not_held_twice(tmp_path):
     import sys

@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch_models
+from markers import full
 from small_graphs import assert_close, batch, classifier, graph, regularised, word_batch
 from support import KiB, MiB
 
@@ -64,7 +65,7 @@ def test_a_steady_step_allocates_no_tensor(providers, installed):
     assert installed.stats().peak_live_bytes - before.live_bytes < KiB
 
 
-@pytest.mark.parametrize("name", ["resnet", "gpt2"])
+@pytest.mark.parametrize("name", ["resnet", full("gpt2")])
 def test_no_kernel_of_a_real_model_makes_a_hidden_copy(name):
     feeds = torch_models.batch(name, size=512, length=32)
     trainer = training.Trainer(torch_models.make(name, dropout=0.1), providers="cpu")

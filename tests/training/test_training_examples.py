@@ -15,6 +15,7 @@ from allocator import training
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.full
 def test_the_digits_reach_97_percent_in_onnx_runtime(tmp_path):
     alone = {"OMP_NUM_THREADS": "1"}  # a thread pool would spin while another test holds a core
     printed = run(sys.executable, EXAMPLES / "train_digits.py", cwd=tmp_path, env=alone).stdout

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch_models
+from markers import full
 
 from allocator import training
 
@@ -18,7 +19,7 @@ def smooth(name):
 
 
 @PROVIDERS
-@pytest.mark.parametrize("name", torch_models.NAMES)
+@pytest.mark.parametrize("name", torch_models.cases(quick=("mlp", "gpt2")))
 def test_gradients_agree_with_pytorch(name, providers):
     module = smooth(name)
     trainer = training.Trainer(copy.deepcopy(module), providers=providers, debug=True)
@@ -60,8 +61,8 @@ def test_fifty_steps_follow_pytorch(name, providers):
     torch.testing.assert_close(ours.state_dict(), module.state_dict(), rtol=1e-3, atol=1e-3)
 
 
-@PROVIDERS
-@pytest.mark.parametrize("name", torch_models.cases(quick=("mlp", "resnet", "gpt2")))
+@pytest.mark.parametrize("providers", [full(["cpu"]), ["dnnl", "cpu"]], ids="+".join)
+@pytest.mark.parametrize("name", torch_models.cases(quick=("mlp", "resnet")))
 def test_planned_memory_gives_the_bits_that_unshared_memory_gives(name, providers):
     batch, trained, slabs = torch_models.batch(name), [], []
     for share in True, False:

@@ -4,9 +4,9 @@
 arguments of one call. `loss_of(result)` finds the loss in what it returns.
 """
 
-import pytest
 import torch
 import transformers
+from markers import full_except
 from torch import nn
 from torch.nn import functional as F
 
@@ -16,7 +16,7 @@ VOCABULARY, POSITIONS, CLASSES, FEATURES, PIXELS = 50, 32, 3, 12, 16
 
 def cases(quick):
     """Every model as a test's parameter. Only the `quick` ones run in `make test`."""
-    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.full]) for name in NAMES]
+    return full_except(NAMES, *quick)
 
 
 class Perceptron(nn.Module):
