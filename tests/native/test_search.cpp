@@ -74,7 +74,7 @@ unsigned compare_with_brute_force(unsigned mix, unsigned problems) {
   Budget budget(kEndless, INFINITY, [] { return false; });
   unsigned hard = 0;
   for (unsigned seed = 0; seed < problems; ++seed) {
-    Random random(scramble(seed * 16 + mix));
+    Random random(mix_bits(seed * 16 + mix));
     const Instance instance = make_tight(random, mix, budget);
     const Overlaps overlaps(instance, budget);
     Search search(instance, overlaps, budget, random);
