@@ -15,7 +15,7 @@ find_package(Threads REQUIRED)
 
 # Tests link these objects directly, and so need not compile the frameworks' hooks.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/(hooks|kernels|simulator)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/src/(hooks|kernels|preload|simulator)/[^/]*$")
 add_library(allocator_objects OBJECT ${sources})
 target_include_directories(allocator_objects PUBLIC include src)
 target_compile_features(allocator_objects PUBLIC cxx_std_17)
@@ -65,9 +65,9 @@ install(DIRECTORY include/ TYPE INCLUDE)
 
 if(ALLOCATOR_BUILD_TESTS)
   target_compile_options(allocator_objects PUBLIC -Wall -Wextra -Wpedantic -Werror)
+  # Compiling the standard library's templates once, not for each file, halves the build.
+  set_target_properties(allocator_objects PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   if(ALLOCATOR_SANITIZE)
-    # Instrumenting the standard library's templates once, not for each file, halves the build.
-    set_target_properties(allocator_objects PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
     # Instrumentation gives this warning false alarms. The plain build keeps it.
     target_compile_options(allocator_objects PUBLIC $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   endif()

@@ -1,4 +1,4 @@
-"""Builds the core, simulator and kernels as plain shared libraries, then what links to them."""
+"""Builds the core and its three companions as plain shared libraries, then what links to them."""
 
 import os
 import re
@@ -16,10 +16,10 @@ ALIASES = [
     *("libcuda.so.1", "libamdhip64.so.7", "libamdhip64.so"),
     *("libnvidia-ml.so.1", "librocfft.so.0", "libroctracer64.so.4", "libroctx64.so.4"),
 ]
-LIBRARIES = ["liballocator.so", "liballocator_simulator.so", "liballocator_kernels.so"]
+LIBRARIES = [f"liballocator{part}.so" for part in ("", "_preload", "_simulator", "_kernels")]
 #: The plain libraries' files, by the last part of an extension's name, which cannot hold a dot.
 FILES = {name.replace(".", "_"): name for name in (*LIBRARIES, *ALIASES)}
-SIMULATOR, KERNELS = "src/simulator", "src/kernels"
+PRELOAD, SIMULATOR, KERNELS = "src/preload", "src/simulator", "src/kernels"
 #: The kernels' further builds for x86-64, among which they choose at run time.
 INSTRUCTION_SETS = {
     f"{KERNELS}/x86_avx2.cpp": ["-mavx2", "-mfma"],
@@ -52,8 +52,20 @@ def library(name: str, sources: list[str], exports: str, *linker: str) -> Extens
 
 
 def core() -> Extension:
-    sources = [path for path in files("src", "*.cpp") if not path.startswith((SIMULATOR, KERNELS))]
-    return library("liballocator", sources, "src/abi/exports.map")
+    apart = PRELOAD, SIMULATOR, KERNELS
+    sources = [path for path in files("src", "*.cpp") if not path.startswith(apart)]
+    extension = library("liballocator", sources, "src/abi/exports.map")
+    extension.depends += files(PRELOAD, "*.hpp")
+    return extension
+
+
+def preload() -> Extension:
+    # Every child process loads it, so it must not bring the C++ library with it. It hands the core
+    # the addresses of its own functions, which must not be an executable's stubs for them.
+    sources, exports = files(PRELOAD, "*.cpp"), f"{PRELOAD}/exports.map"
+    extension = library("liballocator_preload", sources, exports, "-Wl,--as-needed,-Bsymbolic")
+    extension.extra_compile_args += ["-fno-builtin", "-fno-exceptions"]
+    return extension
 
 
 def simulator() -> Extension:
@@ -155,6 +167,7 @@ setup(
     cmdclass={"build_ext": BuildExtensions, "build_py": BuildPython},
     ext_modules=[
         core(),
+        preload(),
         simulator(),
         kernels(),
         *map(alias, ALIASES),

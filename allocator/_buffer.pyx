@@ -12,7 +12,7 @@ from allocator cimport capi
 from allocator._device cimport is_on_host, wrap_device
 from allocator._dlpack cimport from_capsule, to_capsule
 from allocator._memory cimport Memory, Owner, own_block
-from allocator._private cimport allocator_private_allocate_for
+from allocator._private cimport allocator_private_allocate_for, allocator_private_expect_dense_use
 from allocator.capi cimport (ALLOCATOR_STREAM_DEFAULT, ALLOCATOR_STREAM_OWN,
                              ALLOCATOR_STREAM_UNKNOWN, allocator_arena, allocator_device,
                              allocator_stream, check)
@@ -291,6 +291,14 @@ cdef class Buffer:
             with nogil:
                 check(capi.allocator_record_stream(memory.arena, memory.block, consumer))
         return 0
+
+
+def expect_dense_use(Buffer buffer not None):
+    """Gives a new block huge pages at once, because all of it will be written."""
+    cdef Memory memory = buffer.open_memory()[0]
+    with nogil:
+        allocator_private_expect_dense_use(memory.arena, memory.block)
+    return buffer
 
 
 def from_dlpack(tensor, stream=None):

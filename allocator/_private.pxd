@@ -1,4 +1,4 @@
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
 from allocator.capi cimport (allocator_arena, allocator_device, allocator_device_kind,
                              allocator_status, allocator_stream, check)
@@ -13,17 +13,24 @@ cdef extern from "hooks/hooks.h" nogil:
     allocator_status allocator_private_client_named(const char* name, uint32_t* client)
     const char* allocator_private_client_name(uint32_t client)
     allocator_private_usage allocator_private_client_usage(allocator_arena* arena, uint32_t client)
-    allocator_status allocator_private_route(uint32_t clients)
+    allocator_status allocator_private_route(uint32_t clients, uint32_t unless_limited)
+    void allocator_private_find_call_sites_with(uintptr_t (*function)() noexcept nogil)
+    void allocator_private_expect_dense_use(allocator_arena* arena, void* block)
+    bint allocator_private_is_arena_memory(void* address)
     allocator_status allocator_private_hold_thread(void** thread)
     void allocator_private_release_thread(void* thread)
     allocator_status allocator_private_route_thread(
         void* thread, allocator_arena* arena, uint32_t client)
     bint allocator_private_is_routed(uint32_t client)
-    allocator_status allocator_private_attach_numpy(void* previous, void** handler)
+    allocator_status allocator_private_attach_numpy(
+        void* previous, bint wants_huge_pages, void** handler)
     void allocator_private_name_numpy_handler(bint ours)
     bint allocator_private_claim_numpy_refusal(size_t size)
     size_t allocator_private_unclaimed_numpy_refusals()
     allocator_status allocator_private_attach_torch(const char* path)
+    bint allocator_private_is_preloaded()
+    allocator_status allocator_private_attach_malloc()
+    allocator_status allocator_private_attach_arrow(const char* path)
     void allocator_private_set_torch_gpu_kind(allocator_device_kind kind)
 
     ctypedef struct allocator_private_entry_points:

@@ -26,8 +26,11 @@ class Settings(NamedTuple):
     idle_delay: float | None = None
     huge_pages: bool = True
 
+    def names(self) -> list[str] | None:
+        return None if self.frameworks is None else self.frameworks.replace(",", " ").split()
+
     def install(self) -> None:
-        names = None if self.frameworks is None else self.frameworks.replace(",", " ").split()
+        names = self.names()
         huge_pages = None if self.huge_pages else False  # A default needs no Arena object.
         hooks.install(names, limit=self.limit, idle_delay=self.idle_delay, huge_pages=huge_pages)
 

@@ -21,7 +21,8 @@ CORE_LAYERS = {
     "arena": ["base", "device", "arena/heap", "arena/common", "arena/host", "arena/stream"],
     "trace": ["base", "arena/common"],
     "abi": ["base", "planning", "device", "arena"],
-    "hooks": ["base", "device", "arena/common", "arena/host", "arena", "trace", "abi"],
+    "preload": ["base"],
+    "hooks": ["base", "preload", "device", "arena/common", "arena/host", "arena", "trace", "abi"],
     "simulator": ["base"],
     "kernels": ["base"],
 }
@@ -40,7 +41,7 @@ def test_every_layer_has_its_place():
 def test_a_core_layer_includes_only_what_it_may(layer):
     assert set(CORE_LAYERS[layer]) <= set(itertools.takewhile(layer.__ne__, CORE_LAYERS))
     # The libraries that stand apart from the core do not use its public header either.
-    public = [] if layer in ("simulator", "kernels") else ["allocator"]
+    public = [] if layer in ("preload", "simulator", "kernels") else ["allocator"]
     for path in (ROOT / "src" / layer).glob("*.*"):
         included = re.findall(r'#include "([\w/]+)/', path.read_text())
         assert set(included) <= {layer, *CORE_LAYERS[layer], *public}, path

@@ -8,6 +8,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "hooks/hooks.h"
+
 namespace usage {
 
 /// Calls `visit` with the start of each line of a file.
@@ -50,20 +52,18 @@ inline Rss read_rss() noexcept {
   return rss;
 }
 
-/// The resident bytes of the mappings that may be the arena's, which leaves out pages that were
-/// never written. Each of the arena's mappings has advice about huge pages, or begins and ends at
-/// a multiple of 2 MiB. Those of Python and malloc seldom do, so the sum is seldom much too high.
-inline uint64_t estimate_arena_rss() noexcept {
-  constexpr uint64_t kHugePage = 2 << 20;
-  uint64_t sum = 0, resident = 0;
-  bool is_aligned = false;
+/// The resident bytes of the arena's mappings, which leaves out pages that were never written.
+inline uint64_t read_arena_rss(allocator_arena* arena) noexcept {
+  uint64_t sum = 0;
+  bool is_arenas = false;
   for_each_line("/proc/self/smaps", [&](const char* line) {
     char* rest;
     const uint64_t begin = std::strtoull(line, &rest, 16);
-    if (*rest == '-') is_aligned = (begin | std::strtoull(rest + 1, nullptr, 16)) % kHugePage == 0;
-    read_field(line, "Anonymous:", resident);
-    if (std::strncmp(line, "VmFlags:", 8) != 0) return;
-    if (is_aligned || std::strstr(line, " hg") || std::strstr(line, " nh")) sum += resident;
+    if (*rest == '-')
+      is_arenas = allocator_private_has_mapping(arena, begin, std::strtoull(rest + 1, nullptr, 16));
+    uint64_t resident = 0;
+    if (is_arenas) read_field(line, "Anonymous:", resident);
+    sum += resident;
   });
   return sum;
 }

@@ -127,10 +127,10 @@ class Sampler {
     const auto begun = Clock::now();
     const bool is_new_peak = rss.now > record.sampled_rss + record.sampled_rss / 100;
     if (!is_new_peak || (!is_urgent && begun < next_walk_)) return;
-    const uint64_t resident = stats.reserved_bytes == 0 ? 0 : estimate_arena_rss();
+    const uint64_t resident = stats.reserved_bytes == 0 ? 0 : read_arena_rss(arena_);
     record.sampled_arena_rss = std::min({resident, stats.reserved_bytes, rss.now});
     record.sampled_rss = rss.now;
-    // The estimate walks the page tables, so it gets a tenth of the time at most.
+    // Reading smaps walks the page tables, so it gets a tenth of the time at most.
     next_walk_ = begun + 10 * (Clock::now() - begun);
   }
 

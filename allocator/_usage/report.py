@@ -97,7 +97,7 @@ def _use_by(name: str, processes: list[Process], totals: dict[str, int]) -> str:
         return "on the GPU"
     if count or "hooked" in states:
         return f"{format_size(size)} in {count:,} allocations"
-    if reasons := [hook.reason for hook in hooks if hook.state == "unsupported"]:
+    if reasons := [hook.reason for hook in hooks if hook.reason]:
         return f"left alone: {reasons[0]}"
     if "waiting" in states:
         return "imported past our hook" if any(hook.version for hook in hooks) else "not imported"

@@ -49,7 +49,7 @@ def start(style: str) -> None:
     _wrap(os, "forkpty", watch.fork)
     _wrap(sys.modules["_signal"], "signal", _set_handler)
     # No Python code runs after SIGTERM, so each change of a hook's state is written down at once.
-    ImportWatcher(_frameworks._is_awaited, lambda _: watch.update_notes()).start()
+    ImportWatcher(_frameworks.is_module_awaited, lambda _: watch.update_notes()).start()
 
 
 class _Watch:

@@ -16,6 +16,8 @@ from typing import NamedTuple
 import allocator
 from allocator import _startup
 from allocator.cli import _lookup
+from allocator.hooks import _malloc
+from allocator.hooks._frameworks import select
 
 USAGE = "%(prog)s [options] (SCRIPT | COMMAND | -m MODULE | -c CODE) [ARG ...]"
 #: Python ignores these, and a program that it starts would inherit that.
@@ -43,13 +45,12 @@ def add_arena_options(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="give idle memory back within this time (default 5; inf for never)",
     )
-    parser.add_argument(
-        "--no-huge-pages", action="store_true", help="for large tensors that are sparsely written"
-    )
+    parser.add_argument("--no-huge-pages", action="store_true", help="use small pages only")
     parser.add_argument(
         "--frameworks",
         metavar="NAMES",
-        help="hook these of numpy,torch,onnxruntime (the default),cupy,torch.cuda",
+        help="hook these of numpy,torch,onnxruntime,malloc,arrow,cupy,torch.cuda "
+        "(default: the first five, or under a limit the first three)",
     )
 
 
@@ -146,10 +147,13 @@ def arena_environment(arguments: argparse.Namespace) -> dict[str, str]:
         huge_pages=not arguments.no_huge_pages,
     )
     # The settings are tried here, where a mistake can still stop the run.
-    settings.install()
+    settings._replace(frameworks="").install()
     allocator.uninstall()
+    names = settings.names()
+    wants_malloc = settings.limit is None if names is None else "malloc" in select(names)
 
     environment = plain_environment()
     others = environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = _STARTUP_FOLDER + (os.pathsep + others if others else "")
-    return environment | settings.to_environment()
+    preloading = _malloc.preloading(environment) if wants_malloc else {}
+    return environment | preloading | settings.to_environment()

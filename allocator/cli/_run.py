@@ -1,4 +1,4 @@
-"""Run a Python program with NumPy, PyTorch and ONNX Runtime on one arena."""
+"""Run a Python program with the large blocks of all its libraries on one arena."""
 
 import argparse
 import os

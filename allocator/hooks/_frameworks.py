@@ -1,5 +1,6 @@
 """Attaches each framework once, now or when it is imported. Attached, it follows the routes."""
 
+import contextlib
 import importlib
 import os
 import re
@@ -10,23 +11,42 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Protocol
 
-from allocator.hooks import _cupy, _native, _numpy, _onnxruntime, _torch, _torch_cuda
+from allocator.hooks import (
+    _arrow,
+    _cupy,
+    _malloc,
+    _native,
+    _numpy,
+    _onnxruntime,
+    _torch,
+    _torch_cuda,
+)
 from allocator.hooks._imports import ImportWatcher
 
 
 class Adapter(Protocol):
     """A framework's module. `attach` raises if a probe fails, having changed nothing."""
 
-    OLDEST: tuple[int, int]
-    NEWEST: tuple[int, int]
+    @property
+    def OLDEST(self) -> tuple[int, ...]: ...
+
+    @property
+    def NEWEST(self) -> tuple[int, ...]: ...
 
     def attach(self, module: ModuleType, /) -> None: ...
 
 
 ON_HOST: dict[str, Adapter] = {"numpy": _numpy, "torch": _torch, "onnxruntime": _onnxruntime}
-#: These are installed only by name. What comes before a dot is the module, and the client.
+#: These serve the whole process, never a scope. Unless they are named, they give way to a limit.
+LIBRARIES: dict[str, Adapter] = {"malloc": _malloc, "arrow": _arrow}
+#: Each of these says why its library cannot be served in this process, or returns None.
+OBSTACLES = {"malloc": _malloc.obstacle, "arrow": _arrow.obstacle}
+#: These are installed only by name. What comes before a dot is the client.
 ON_GPU: dict[str, Adapter] = {"cupy": _cupy, "torch.cuda": _torch_cuda}
-ADAPTERS = ON_HOST | ON_GPU
+ADAPTERS = ON_HOST | LIBRARIES | ON_GPU
+
+#: malloc waits for no import, so it has a module that is always there.
+_MODULES = {"malloc": "builtins", "arrow": "pyarrow", "torch.cuda": "torch"}
 
 for _name in ADAPTERS:
     _native.add_client(_name.partition(".")[0])
@@ -65,17 +85,25 @@ def stop_awaiting(names: Iterable[str]) -> None:
         _awaited.difference_update(names)
 
 
+def is_awaited(name: str) -> bool:
+    return name in _awaited
+
+
 def version_of(name: str) -> str | None:
     version = getattr(sys.modules.get(_module_of(name)), "__version__", None)
     return None if version is None else str(version)
 
 
 def _module_of(name: str) -> str:
-    return name.partition(".")[0]
+    return _MODULES.get(name, name)
 
 
-def _is_awaited(module: str) -> bool:
+def is_module_awaited(module: str) -> bool:
     return module in map(_module_of, tuple(_awaited))
+
+
+def _importing(module: str) -> contextlib.AbstractContextManager[None]:
+    return _arrow.importing() if module == _MODULES["arrow"] else contextlib.nullcontext()
 
 
 def _attach_all(module: str) -> None:
@@ -104,8 +132,8 @@ def _try_to_attach(name: str) -> str | None:
     try:
         adapter.attach(sys.modules[_module_of(name)])
     except Exception as error:  # The framework's import must succeed, whatever has changed.
-        return f"version {version} failed our probe: {error}"
+        return f"version {version} failed our probe: {error}" if version else str(error)
     return None
 
 
-_watcher = ImportWatcher(_is_awaited, _attach_all)
+_watcher = ImportWatcher(is_module_awaited, _attach_all, _importing)

@@ -1,16 +1,37 @@
-"""Tells of a module's import as soon as it has finished."""
+"""Tells of a module's import as soon as it has finished, and finds the libraries that it loaded."""
 
+import contextlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
+
+#: This is given a module's name, and gives the context in which that module is imported.
+Around: TypeAlias = Callable[[str], contextlib.AbstractContextManager[object]]
+
+
+def loaded_library(prefix: str) -> str:
+    """Wheels, conda and distributions each keep a library elsewhere, but the loader knows where."""
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        path = Path(os.fsdecode(line.split(maxsplit=5)[-1]))
+        if path.name.startswith(prefix):
+            return str(path)
+    raise RuntimeError(f"{prefix} is not loaded")
 
 
 class ImportWatcher:
-    """A finder that finds nothing itself, but sees what the others find for the wanted."""
+    """A finder that finds nothing itself, but watches the others find the wanted modules."""
 
-    def __init__(self, is_wanted: Callable[[str], bool], imported: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        is_wanted: Callable[[str], bool],
+        imported: Callable[[str], None],
+        around: Around = contextlib.nullcontext,
+    ) -> None:
+        self._around = around
         self._is_wanted = is_wanted
         self._imported = imported
 
@@ -28,13 +49,15 @@ class ImportWatcher:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _TellingLoader(spec, self._imported)  # type: ignore[assignment]
+                    loader: Any = _TellingLoader(spec, self._imported, self._around)
+                    spec.loader = loader
                 return spec
         return None
 
 
 class _TellingLoader:
-    def __init__(self, spec: ModuleSpec, imported: Callable[[str], None]) -> None:
+    def __init__(self, spec: ModuleSpec, imported: Callable[[str], None], around: Around) -> None:
+        self._around = around
         self._spec = spec
         self._loader: Any = spec.loader
         self._imported = imported
@@ -44,5 +67,6 @@ class _TellingLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader  # The module must see its real loader.
-        self._loader.exec_module(module)
-        self._imported(self._spec.name)
+        with self._around(self._spec.name):
+            self._loader.exec_module(module)
+            self._imported(self._spec.name)

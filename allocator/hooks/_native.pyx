@@ -1,5 +1,6 @@
 """The core's side of the hooks. Every hooked program loads it, so it needs no other binding."""
 
+import atexit
 import os
 
 cimport cython
@@ -9,6 +10,10 @@ from libc.stdint cimport uint32_t, uintptr_t
 from allocator cimport _private as core
 from allocator cimport capi
 from allocator.capi cimport allocator_last_error, check
+
+
+cdef extern from "_call_site.hpp" nogil:
+    uintptr_t identify_call_site "call_site::identify"() noexcept
 
 cdef enum:
     # The place of PyDataMem_DefaultHandler in NumPy's C API, since 1.22.
@@ -24,11 +29,15 @@ def library_version():
     return capi.allocator_version().decode()
 
 
-def route(frameworks):
+cdef uint32_t to_bits(frameworks) except? 0:
     cdef uint32_t bits = 0
     for name in core.client_numbers().keys() & frameworks:
         bits |= 1u << core.client_number(name)
-    check(core.allocator_private_route(bits))
+    return bits
+
+
+def route(frameworks, unless_limited):
+    check(core.allocator_private_route(to_bits(frameworks), to_bits(unless_limited)))
     core.allocator_private_name_numpy_handler("numpy" in frameworks)
 
 
@@ -54,13 +63,14 @@ def is_routed(framework):
     return core.allocator_private_is_routed(core.client_number(framework))
 
 
-def attach_numpy(api):
+def attach_numpy(api, *, bint wants_huge_pages):
     # PyDataMem_SetHandler holds for one context only, and new threads would miss it. So the capsule
     # that every context starts with is pointed at our handler instead.
     cdef void** table = <void**>PyCapsule_GetPointer(api, NULL)
     capsule = <object>(<void**>table[<int>DEFAULT_HANDLER])[0]
     cdef void* ours = NULL
-    check(core.allocator_private_attach_numpy(PyCapsule_GetPointer(capsule, "mem_handler"), &ours))
+    check(core.allocator_private_attach_numpy(
+        PyCapsule_GetPointer(capsule, "mem_handler"), wants_huge_pages, &ours))
     PyCapsule_SetPointer(capsule, ours)
 
 
@@ -78,6 +88,32 @@ def attach_torch(library):
     check(core.allocator_private_attach_torch(os.fsencode(library)))
 
 
+def is_preloaded():
+    return core.allocator_private_is_preloaded()
+
+
+def attach_malloc():
+    check(core.allocator_private_attach_malloc())
+
+
+def attach_arrow(library):
+    check(core.allocator_private_attach_arrow(os.fsencode(library)))
+
+
+def is_arena_memory(uintptr_t address):
+    return core.allocator_private_is_arena_memory(<void*>address)
+
+
 def set_torch_gpu(*, is_hip):
     core.allocator_private_set_torch_gpu_kind(
         capi.ALLOCATOR_KIND_ROCM if is_hip else capi.ALLOCATOR_KIND_CUDA)
+
+
+def _stop_finding_call_sites():
+    core.allocator_private_find_call_sites_with(NULL)
+
+
+# The core tells the blocks of one line from those of another. That must end before the
+# interpreter frees the frames of its daemon threads.
+core.allocator_private_find_call_sites_with(identify_call_site)
+atexit.register(_stop_finding_call_sites)

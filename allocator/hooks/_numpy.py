@@ -13,7 +13,9 @@ OLDEST, NEWEST = (1, 26), (2, 99)
 def attach(numpy: ModuleType) -> None:
     core = "numpy.core" if numpy.__version__.startswith("1.") else "numpy._core"
     error_class = sys.modules[f"{core}._exceptions"]._ArrayMemoryError
-    _native.attach_numpy(sys.modules[f"{core}._multiarray_umath"]._ARRAY_API)
+    arrays = sys.modules[f"{core}._multiarray_umath"]
+    # NumPy has read NUMPY_MADVISE_HUGEPAGE by now.
+    _native.attach_numpy(arrays._ARRAY_API, wants_huge_pages=arrays._get_madvise_hugepage())
     _add_our_reason(error_class)
 
 

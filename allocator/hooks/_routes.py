@@ -18,7 +18,8 @@ _Settings: TypeAlias = dict[tuple["allocator.Arena", str], object]
 class Hook(NamedTuple):
     """How one framework stands."""
 
-    #: A `waiting` framework is not imported yet. An `unsupported` one has a reason.
+    #: A `waiting` framework is not imported yet. An `unsupported` one has a reason, and so has
+    #: a library that is `off` although it is served by default.
     state: Literal["hooked", "waiting", "unsupported", "off"]
     version: str | None = None
     reason: str | None = None
@@ -53,6 +54,8 @@ class _Scopes:
 
 _this_thread = threading.local()
 _installed: set[str] = set()
+#: These are the installed libraries that nobody has named.
+_unless_limited: set[str] = set()
 #: What `install` found, for `uninstall` to put back.
 _original_settings: _Settings = {}
 
@@ -66,9 +69,10 @@ def install(
 ) -> dict[str, Hook]:
     """Sends frameworks to the default arena, whether they are imported before or after.
 
-    By default `frameworks` are `numpy`, `torch` and `onnxruntime`; `cupy` and `torch.cuda` must be
-    named. A further call adds to them. The other arguments set those of the host's default arena,
-    and None leaves one as it is. `limit` may map devices to sizes. Returns `status()`.
+    By default `frameworks` are `numpy`, `torch` and `onnxruntime`, and while there is no limit also
+    `arrow` and, under `allocator run`, `malloc`. `cupy` and `torch.cuda` must be named. A further
+    call adds to them. The other arguments set those of the host's default arena, and None leaves
+    one as it is. `limit` may map devices to sizes. Returns `status()`.
     """
     names = _frameworks.select(_frameworks.ON_HOST if frameworks is None else frameworks)
     given = {"idle_delay": idle_delay, "huge_pages": huge_pages, "limit": limit}
@@ -82,9 +86,13 @@ def install(
     with _frameworks.lock:
         for key, original in _apply(settings).items():
             _original_settings.setdefault(key, original)
-        _installed.update(names)
-        _native.route(_installed)
-    _frameworks.attach_when_imported(names)
+        libraries = _frameworks.LIBRARIES if frameworks is None else ()
+        possible = {name for name in libraries if _frameworks.OBSTACLES[name]() is None}
+        _unless_limited.update(possible - _installed)
+        _unless_limited.difference_update(names)
+        _installed.update(names, possible)
+        _native.route(_installed, _unless_limited)
+    _frameworks.attach_when_imported(names | set(filter(_native.is_routed, possible)))
     return status()
 
 
@@ -99,8 +107,11 @@ def uninstall(frameworks: str | Iterable[str] | None = None) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         names -= {"torch.cuda"}
     with _frameworks.lock:
+        if _installed - names <= _unless_limited:
+            names |= _installed
         _installed.difference_update(names)
-        _native.route(_installed)
+        _unless_limited.difference_update(names)
+        _native.route(_installed, _unless_limited)
         _frameworks.stop_awaiting(names)
         while _original_settings and not _installed:
             (arena, name), original = _original_settings.popitem()
@@ -125,7 +136,7 @@ def using(
         raise ValueError("frameworks cannot draw on an arena over a fixed region")
     default = _installed & _frameworks.ON_HOST.keys() or _frameworks.ON_HOST
     names = _frameworks.select(default if frameworks is None else frameworks)
-    for name in names & _frameworks.ON_GPU.keys():
+    for name in names - _frameworks.ON_HOST.keys():
         raise ValueError(f"{name} always draws on the default arenas; use install()")
     _frameworks.attach_when_imported(names)
     if not hasattr(_this_thread, "scopes"):
@@ -136,18 +147,27 @@ def using(
 
 def status() -> dict[str, Hook]:
     """How each framework stands, seen from this thread. A GPU's is listed once installed."""
-    names = [*_frameworks.ON_HOST, *(name for name in _frameworks.ON_GPU if name in _installed)]
+    names = (n for n in _frameworks.ADAPTERS if n in _installed or n not in _frameworks.ON_GPU)
     return {name: _status_of(name) for name in names}
 
 
 def _status_of(name: str) -> Hook:
     version = _frameworks.version_of(name)
     if not (name in _installed if name in _frameworks.ON_GPU else _native.is_routed(name)):
-        return Hook("off", version)
+        return Hook("off", version, _why_off(name))
     if name not in _frameworks.outcomes:
+        # A library that was installed under a limit has never been awaited.
+        if name in _unless_limited and not _frameworks.is_awaited(name):
+            return Hook("off", version, _why_off(name))
         return Hook("waiting", version)
     reason = _frameworks.outcomes[name]
     return Hook("hooked" if reason is None else "unsupported", version, reason)
+
+
+def _why_off(name: str) -> str | None:
+    if name in _unless_limited:
+        return "under a limit it is served only if it is named"
+    return _frameworks.OBSTACLES[name]() if name in _frameworks.LIBRARIES else None
 
 
 def _apply(settings: _Settings) -> _Settings:

@@ -9,7 +9,7 @@ from allocator._arena cimport Arena
 from allocator.capi cimport check
 
 
-cdef extern from "tracing/_call_site.hpp" nogil:
+cdef extern from "_call_site.hpp" nogil:
     size_t describe_site "call_site::describe"(char* text, size_t capacity) noexcept
 
 

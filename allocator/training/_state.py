@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from allocator._arena import Arena
-from allocator._buffer import Buffer
+from allocator._buffer import Buffer, expect_dense_use
 from allocator._copy import copy
 from allocator.training._graph.values import kind_of
 from allocator.training._program.transfers import is_on_host
@@ -33,7 +33,7 @@ class Tensors:
     ) -> None:
         """Zeros, without contents."""
         nbytes = math.prod(shape) * dtype.itemsize
-        buffer = self._arena().allocate(nbytes, zeroed=contents is None)
+        buffer = expect_dense_use(self._arena().allocate(nbytes, zeroed=contents is None))
         if contents is not None:
             _fill(buffer, contents)
         self.adopt(port, shape, dtype, buffer)

@@ -24,6 +24,7 @@ Arena::Arena(Device device, const allocator_arena_options& options,
     : device_(device),
       backend_(std::move(backend)),
       debug_(options.debug != 0),
+      has_limit_(options.limit != ALLOCATOR_NO_LIMIT),
       state_(*backend_, given) {
   const double idle_delay = checked_delay(options.idle_delay);
   Pages& pages = state_.heap.pages();
@@ -89,9 +90,12 @@ uintptr_t Arena::allocate(const Request& request) {
   const Interval all{block.address, block.address + request.size};
   const Interval zeros = block.zeros.within(all);
   fill_or_free(block.address, request.stream, [&](Stream stream) {
-    if (zeros.empty()) return backend_->zero(all, stream);
-    backend_->zero({all.begin, zeros.begin}, stream);
-    backend_->zero({zeros.end, all.end}, stream);
+    const auto zero = [&](Interval part) {
+      block.may_be_sparse ? backend_->zero_sparse(part, stream) : backend_->zero(part, stream);
+    };
+    if (zeros.empty()) return zero(all);
+    zero({all.begin, zeros.begin});
+    zero({zeros.end, all.end});
   });
   return block.address;
 }
@@ -138,9 +142,28 @@ void Arena::free(uintptr_t address, Stream stream) noexcept {
   });
 }
 
-bool Arena::has_block(uintptr_t address) noexcept {
+size_t Arena::size_of(const Span& span, uintptr_t address) noexcept {
+  if (span.arena->debug_ && locks_held == 0)
+    return span.arena->find(address).value_or(LiveBlock{}).size;
+  Record* record;
+  return span.find_record(address, record) ? span.size_of(*record) : 0;
+}
+
+std::optional<LiveBlock> Arena::find(uintptr_t address) noexcept {
   const std::lock_guard<Lock> guard(state_.lock);
-  return blocks_->find(address).has_value();
+  return blocks_->find(address);
+}
+
+bool Arena::has_mapping(Interval addresses) noexcept {
+  const std::lock_guard<Lock> guard(state_.lock);
+  // A block with a mapping of its own starts one cell into it.
+  return state_.heap.pages().overlaps(addresses) ||
+         blocks_->find(addresses.begin + AddressMap::kCell).has_value();
+}
+
+void Arena::expect_dense_use(uintptr_t address) noexcept {
+  const std::lock_guard<Lock> guard(state_.lock);
+  blocks_->expect_dense_use(address);
 }
 
 Allocation Arena::take(const Request& request) {
@@ -148,15 +171,11 @@ Allocation Arena::take(const Request& request) {
   // memory is added: in Pages::back() and Heap::add_whole_region().
   if (request.size > state_.heap.pages().limit()) refuse(request.size, Refusal::limit);
   if (request.size >= kAddressSpace / 2) refuse(request.size, Refusal::system);
-  try {
-    const Result<Allocation> block = blocks_->allocate(request);
-    if (!block) refuse(request.size, block.refusal());
-    ALLOCATOR_ASSERT(block->address != 0 && block->address % request.alignment == 0);
-    count_allocation(block->address, request);
-    return *block;
-  } catch (const std::bad_alloc&) {  // There was no memory for our own tables.
-    refuse(request.size, Refusal::system);
-  }
+  const Result<Allocation> block = or_refusal([&] { return blocks_->allocate(request); });
+  if (!block) refuse(request.size, block.refusal());
+  ALLOCATOR_ASSERT(block->address != 0 && block->address % request.alignment == 0);
+  count_allocation(block->address, request);
+  return *block;
 }
 
 void Arena::count_allocation(uintptr_t address, const Request& request) noexcept {
@@ -225,6 +244,7 @@ void Arena::set_limit(size_t limit) {
                                              format_size(limit) + ": " + describe_usage());
   }
   pages.set_limit(limit);
+  has_limit_ = limit != ALLOCATOR_NO_LIMIT;
 }
 
 void Arena::set_idle_delay(double seconds) {

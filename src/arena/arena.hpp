@@ -5,6 +5,7 @@
 #include <string>
 
 #include "arena/common/block_allocator.hpp"
+#include "arena/host/address_map.hpp"
 #include "arena/host/thread_cache.hpp"
 #include "device/backend.hpp"
 
@@ -41,9 +42,16 @@ class Arena {
       span.arena->free(address);
   }
 
+  /// The size of a live block. Unless this is a debug arena it takes no lock, which is safe because
+  /// only the block's owner changes it.
+  static size_t size_of(const Span& span, uintptr_t address) noexcept;
+
   /// Takes any address, and reports what is not a live block.
   void free(uintptr_t address, Stream stream = ALLOCATOR_STREAM_OWN) noexcept;
-  bool has_block(uintptr_t address) noexcept;
+  std::optional<LiveBlock> find(uintptr_t address) noexcept;
+  /// Whether a mapping of the process holds this arena's memory.
+  bool has_mapping(Interval addresses) noexcept;
+  void expect_dense_use(uintptr_t address) noexcept;
 
   void record_stream(uintptr_t address, Stream stream);
   void record_work(uintptr_t address, Stream stream);
@@ -53,6 +61,8 @@ class Arena {
   Device device() const noexcept { return device_; }
   allocator_arena_options options();
   void set_limit(size_t limit);
+  /// Takes no lock.
+  bool has_limit() const noexcept { return has_limit_.load(std::memory_order_relaxed); }
   void set_idle_delay(double seconds);
   void set_huge_pages(bool enabled);
   size_t trim() noexcept;
@@ -116,6 +126,7 @@ class Arena {
   const bool debug_;
   /// A request for zero bytes gets this address. It suits any alignment, and is never in a block.
   uintptr_t empty_block_ = ALLOCATOR_MAX_ALIGNMENT;
+  std::atomic<bool> has_limit_;
   std::atomic<size_t> references_{1};
 
   ArenaState state_;

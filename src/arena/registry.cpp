@@ -37,13 +37,13 @@ Registry::Registry() : purge_thread_([] { return instance().purge_all(); }) {
 }
 
 Arena* Registry::adopt(std::unique_ptr<Arena> arena) {
-  const std::lock_guard<std::mutex> guard(mutex_);
+  const std::lock_guard<Mutex> guard(mutex_);
   arenas_.push_back(arena.get());
   return arena.release();
 }
 
 Arena* Registry::own_arena(Device device, bool staging) {
-  const std::lock_guard<std::mutex> guard(mutex_);
+  const std::lock_guard<Mutex> guard(mutex_);
   Arena*& arena = defaults_[{device, staging}];
   if (arena == nullptr) {
     allocator_arena_options options = ALLOCATOR_ARENA_OPTIONS_INIT;
@@ -59,7 +59,7 @@ Arena* Registry::own_arena(Device device, bool staging) {
 void Registry::forget_defaults(Vendor vendor) {
   std::vector<Arena*> forgotten;
   {
-    const std::lock_guard<std::mutex> guard(mutex_);
+    const std::lock_guard<Mutex> guard(mutex_);
     for (auto& [key, arena] : defaults_) {
       if (arena != nullptr && vendor_of(key.first) == vendor)
         forgotten.push_back(std::exchange(arena, nullptr));
@@ -71,7 +71,7 @@ void Registry::forget_defaults(Vendor vendor) {
 void Registry::close(Arena* arena) noexcept {
   bool may_end;
   {
-    const std::lock_guard<std::mutex> guard(mutex_);
+    const std::lock_guard<Mutex> guard(mutex_);
     may_end = arena->close();
   }
   arena->trim();  // This may wait for a device, so the registry is not locked.
@@ -81,7 +81,7 @@ void Registry::close(Arena* arena) noexcept {
 
 void Registry::destroy(Arena* arena) noexcept {
   {
-    const std::lock_guard<std::mutex> guard(mutex_);
+    const std::lock_guard<Mutex> guard(mutex_);
     arenas_.erase(std::find(arenas_.begin(), arenas_.end(), arena));
   }
   arena->trim();  // A debug arena inspects the blocks that it held back.
@@ -92,14 +92,14 @@ void Registry::destroy(Arena* arena) noexcept {
 void Registry::wake() noexcept { purge_thread_.wake(); }
 
 double Registry::purge_all() noexcept {
-  const std::lock_guard<std::mutex> guard(mutex_);
+  const std::lock_guard<Mutex> guard(mutex_);
   double next = INFINITY;
   for (Arena* arena : arenas_) next = std::min(next, arena->purge(read_clock()));
   return next;
 }
 
 void Registry::at_thread_exit(void*) noexcept {
-  const std::lock_guard<std::mutex> guard(instance().mutex_);
+  const std::lock_guard<Mutex> guard(instance().mutex_);
   while (Arena* arena = ThreadCaches::any_arena_of_thread()) arena->end_thread();
 }
 
@@ -121,7 +121,7 @@ void Registry::after_fork(bool in_child) noexcept {
 void Registry::at_exit() noexcept {
   Registry& registry = instance();
   registry.purge_thread_.stop();
-  const std::lock_guard<std::mutex> guard(registry.mutex_);
+  const std::lock_guard<Mutex> guard(registry.mutex_);
   // Frameworks keep blocks of the default arena to the very end, and a child has its parent's.
   const auto host = registry.defaults_.find({ALLOCATOR_CPU, false});
   for (Arena* arena : registry.arenas_) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "arena/host/purge_thread.hpp"
+#include "base/lock.hpp"
 #include "device/device.hpp"
 
 namespace allocator::core {
@@ -47,7 +48,7 @@ class Registry {
   static void after_fork(bool in_child) noexcept;
   static void at_exit() noexcept;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::vector<Arena*> arenas_;
   std::map<std::pair<Device, bool>, Arena*> defaults_;
   PurgeThread purge_thread_;

@@ -33,6 +33,13 @@ class NodePool {
     return new (cell) Node{};
   }
 
+  /// Reserves and makes a node, which is recycled unless the caller releases it.
+  auto make_unique() {
+    reserve(1);
+    const auto recycler = [this](Node* node) { recycle(node); };
+    return std::unique_ptr<Node, decltype(recycler)>(make(), recycler);
+  }
+
   void recycle(Node* node) noexcept { push(reinterpret_cast<Cell*>(node)); }
 
  private:

@@ -29,6 +29,10 @@ struct Interval {
   constexpr bool empty() const { return begin >= end; }
   constexpr size_t size() const { return saturating_subtract(end, begin); }
   constexpr bool contains(Interval other) const { return begin <= other.begin && other.end <= end; }
+  /// The largest part whose two ends are multiples of `alignment`.
+  constexpr Interval inward(size_t alignment) const {
+    return {align_up(begin, alignment), align_down(end, alignment)};
+  }
   constexpr Interval within(Interval other) const {
     return {begin > other.begin ? begin : other.begin, end < other.end ? end : other.end};
   }

@@ -25,12 +25,22 @@ class TimeBudget {
     return credit_ > 0;
   }
 
-  /// Charges processor time, so that being descheduled costs nothing.
+  /// Charges for work that is too short to be worth timing, if there is credit.
+  bool try_charge(double seconds) noexcept {
+    if (!has_credit()) return false;
+    credit_ -= seconds;
+    return true;
+  }
+  void charge(double seconds) noexcept { credit_ = std::max(-burst_, credit_ - seconds); }
+  void refund(double seconds) noexcept { credit_ += seconds; }
+
+  /// Charges processor time, so that being descheduled costs nothing. A `weight` above one stands
+  /// for what the work will cost the program later.
   template <typename Work>
-  void spend(Work work) {
+  void spend(Work work, double weight = 1) {
     const double start = read_clock(CLOCK_THREAD_CPUTIME_ID);
     work();
-    credit_ = std::max(-burst_, credit_ - (read_clock(CLOCK_THREAD_CPUTIME_ID) - start));
+    charge(weight * (read_clock(CLOCK_THREAD_CPUTIME_ID) - start));
   }
 
  private:

@@ -54,8 +54,9 @@ struct Capabilities {
   bool scarce_addresses = false;
   /// Beyond this amount, idle memory is released at once, since others may need its addresses.
   size_t most_idle_bytes = SIZE_MAX;
-  /// Whether a part of a huge page can be unmapped, and used again with no call of map().
-  bool splits_pages = false;
+  /// The least part of a page that can be unmapped, and used again with no call of map(). It is
+  /// zero if pages have no parts.
+  size_t least_part = 0;
   /// Whether map() gives zeros.
   bool maps_zeros = false;
 };
@@ -84,6 +85,10 @@ class Backend {
   virtual bool open(Interval) noexcept { return true; }
   virtual void advise(Interval, bool /*huge_pages*/) noexcept {}
 
+  /// Undoes what a block's owner may have done to its whole pages, which lie in `reservation`, as
+  /// unmapping them would. It keeps their contents and our own advice.
+  virtual void reset(Interval, Interval /*reservation*/) noexcept {}
+
   // Pages
 
   /// Both leave the pages as they were if they fail.
@@ -99,6 +104,8 @@ class Backend {
 
   virtual void copy(uintptr_t to, uintptr_t from, size_t size, Stream stream) = 0;
   virtual void zero(Interval addresses, Stream stream) = 0;
+  /// As zero(), but it makes no page resident that was not.
+  virtual void zero_sparse(Interval addresses, Stream stream) { zero(addresses, stream); }
   /// Has the device copy. Either side may be host memory that the device can reach.
   virtual void transfer(uintptr_t to, uintptr_t from, size_t size, Direction, Stream stream) {
     copy(to, from, size, stream);

@@ -1,12 +1,17 @@
 #include "device/host_backend.hpp"
 
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstring>
+#include <utility>
 
 #include "base/sanitizers.hpp"
+#include "device/host_pages.hpp"
 #include "device/host_system.hpp"
 
 namespace allocator::core {
@@ -15,9 +20,10 @@ namespace {
 constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS;
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 
-// Older C libraries do not name these two flags.
+// Older C libraries do not name these values.
 constexpr int kRemapDontUnmap = 4;
 constexpr int kMapFixedNoReplace = 0x100000;
+constexpr int kGetMemoryMerge = 68;
 
 constexpr int kMove = MREMAP_MAYMOVE | kRemapDontUnmap;
 
@@ -71,14 +77,22 @@ bool is_resident(uintptr_t address) {
   return mincore(as_pointer(address), 1, &resident) != 0 || (resident & 1) != 0;
 }
 
+bool is_any_locked(Interval pages) {
+  return msync(as_pointer(pages.begin), pages.size(), MS_INVALIDATE) != 0 && errno == EBUSY;
+}
+
 void write_zeros(Interval addresses) {
   std::memset(as_pointer(addresses.begin), 0, addresses.size());
 }
 
 }  // namespace
 
-HostBackend::HostBackend() {
-  capabilities_.maps_zeros = capabilities_.splits_pages = true;
+HostBackend::HostBackend()
+    // A seccomp filter may kill a process that calls mbind.
+    : may_set_numa_policy_(prctl(PR_GET_SECCOMP, 0, 0, 0, 0) == 0),
+      merges_all_pages_(prctl(kGetMemoryMerge, 0, 0, 0, 0) == 1) {
+  capabilities_.maps_zeros = true;
+  capabilities_.least_part = host::page_size();
   capabilities_.huge_pages = host::has_huge_pages(kHugePage);
   // A moved page adds up to two mappings, and we keep to a quarter of those allowed: at the
   // kernel's limit even starting a thread fails.
@@ -125,6 +139,21 @@ void HostBackend::advise(Interval addresses, bool huge_pages) noexcept {
   madvise(as_pointer(addresses.begin), addresses.size(), advice);
 }
 
+void HostBackend::reset(Interval addresses, Interval reservation) noexcept {
+  const Interval pages = addresses.inward(host::page_size());
+  if (pages.empty()) return;
+  void* start = as_pointer(pages.begin);
+  // Each of these calls returns at once if it has nothing to change.
+  mprotect(start, pages.size(), kReadWrite);
+  for (const int advice : {MADV_DOFORK, MADV_KEEPONFORK, MADV_DODUMP, MADV_NORMAL})
+    madvise(start, pages.size(), advice);
+  if (!merges_all_pages_) madvise(start, pages.size(), MADV_UNMERGEABLE);
+  if (may_set_numa_policy_) syscall(SYS_mbind, start, pages.size(), MPOL_DEFAULT, nullptr, 0, 0);
+  // No block has the margin. If that is locked too, the program has locked all of its memory.
+  if (is_any_locked(pages) && !is_any_locked({reservation.end, reservation.end + kMargin}))
+    munlock(start, pages.size());
+}
+
 bool HostBackend::unmap(Interval addresses) noexcept {
   // MADV_FREE would neither lower the resident size nor promise zeros.
   return madvise(as_pointer(addresses.begin), addresses.size(), MADV_DONTNEED) == 0;
@@ -161,6 +190,31 @@ void HostBackend::zero(Interval addresses, Stream) {
     const Interval one{page, page + kHugePage};
     if (is_resident(page) || !unmap(one)) write_zeros(one);
   }
+}
+
+void HostBackend::zero_sparse(Interval addresses, Stream) {
+  const size_t page_size = host::page_size();
+  const Interval pages = addresses.inward(page_size);
+  if (pages.empty()) return write_zeros(addresses);
+  write_zeros({addresses.begin, pages.begin});
+  write_zeros({pages.end, addresses.end});
+
+  // A page that was only read maps the kernel's page of zeros, and costs no memory. Keeping it
+  // saves the next owner a fault. Every other page is released, in a few runs at most.
+  const auto release = [&](Interval run) {
+    if (!run.empty() && !unmap(run)) write_zeros(run);
+  };
+  uintptr_t run_begin = pages.begin;
+  int runs_left = 32;
+  if (pages.size() < kLazyZeroSize) {
+    host::for_each_page(pages, [&](Interval page, bool is_resident) {
+      if (!is_resident || !host::holds_only_zeros(page)) return true;
+      runs_left -= run_begin != page.begin;
+      release({std::exchange(run_begin, page.end), page.begin});
+      return runs_left > 0;
+    });
+  }
+  release({run_begin, pages.end});
 }
 
 }  // namespace allocator::core

@@ -8,60 +8,111 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdint>
+#include <string_view>
+
+#include "base/size.hpp"
 
 namespace allocator::core::host {
 namespace {
 
-/// Gives the start of a file, or nothing. We avoid iostreams, whose set-up enlarges every process.
-std::string read_text(const std::string& path) {
-  char text[4096];
-  const int file = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return "";
-  const ssize_t length = read(file, text, sizeof text);
-  close(file);
-  return std::string(text, static_cast<size_t>(std::max<ssize_t>(length, 0)));
-}
-
-size_t read_number(const std::string& path, size_t otherwise) {
-  const std::string text = read_text(path);
-  std::from_chars(text.data(), text.data() + text.size(), otherwise);
-  return otherwise;
-}
-
-/// The tightest limit of our group and its ancestors, in the hierarchy whose line in
-/// /proc/self/cgroup has `marker` before the path.
-size_t cgroup_limit(const std::string& lines, const std::string& marker, const std::string& mount,
-                    const char* file) {
-  const size_t found = lines.find(marker);
-  if (found == lines.npos) return SIZE_MAX;
-  const size_t begin = found + marker.size();
-  std::string group = lines.substr(begin, lines.find('\n', begin) - begin);
-  size_t limit = SIZE_MAX;
-  for (size_t end = group.size(); end != group.npos; end = group.rfind('/')) {
-    group.resize(end);
-    limit = std::min(limit, read_number(mount + group + file, SIZE_MAX));
+/// The start of a file, or nothing. It allocates no memory, so the purge thread may use it at any
+/// time. We avoid iostreams, whose set-up enlarges every process.
+class FileStart {
+ public:
+  explicit FileStart(const char* path) noexcept {
+    const int file = ::open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0) return;
+    length_ = static_cast<size_t>(std::max<ssize_t>(read(file, bytes_, sizeof bytes_), 0));
+    close(file);
   }
-  return limit;
-}
+
+  std::string_view text() const noexcept { return {bytes_, length_}; }
+
+  /// The number that follows the first `label`.
+  size_t number(size_t otherwise, std::string_view label = "") const noexcept {
+    const size_t found = text().find(label);
+    if (found != text().npos)
+      std::from_chars(bytes_ + found + label.size(), bytes_ + length_, otherwise);
+    return otherwise;
+  }
+
+ private:
+  char bytes_[4096];
+  size_t length_ = 0;
+};
+
+constexpr const char* kHugePageSetting = "/sys/kernel/mm/transparent_hugepage/enabled";
+
+size_t physical_bytes() { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * page_size(); }
 
 }  // namespace
 
-size_t memory_bytes(const std::string& root) {
-  const std::string lines = "\n" + read_text(root + "/proc/self/cgroup");
-  const std::string mount = root + "/sys/fs/cgroup";
-  return std::min({static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)),
-                   cgroup_limit(lines, "\n0::", mount, "/memory.max"),
-                   cgroup_limit(lines, ":memory:", mount + "/memory", "/memory.limit_in_bytes")});
+Cgroup::Cgroup(const std::string& folder, bool is_version_2, size_t limit)
+    : limit_(limit),
+      is_version_2_(is_version_2),
+      usage_file_(folder + (is_version_2 ? "/memory.current" : "/memory.usage_in_bytes")),
+      statistics_file_(folder + "/memory.stat") {}
+
+size_t Cgroup::bytes_over(size_t threshold) const noexcept {
+  const size_t usage = FileStart(usage_file_.c_str()).number(0);
+  if (usage <= threshold) return 0;
+  const FileStart statistics(statistics_file_.c_str());
+  const size_t cache =
+      statistics.number(0, is_version_2_ ? "\ninactive_file " : "\ntotal_inactive_file ") +
+      statistics.number(0, is_version_2_ ? "\nactive_file " : "\ntotal_active_file ");
+  return saturating_subtract(usage - threshold, cache);
 }
 
+std::optional<Cgroup> tightest_cgroup(const std::string& root) {
+  const std::string lines =
+      std::string("\n").append(FileStart((root + "/proc/self/cgroup").c_str()).text());
+  std::optional<Cgroup> tightest;
+  for (const bool is_version_2 : {true, false}) {
+    const std::string_view marker = is_version_2 ? "\n0::" : ":memory:";
+    const size_t found = lines.find(marker);
+    if (found == lines.npos) continue;
+    const size_t begin = found + marker.size();
+    std::string group = lines.substr(begin, lines.find('\n', begin) - begin);
+    for (size_t end = group.size(); end != group.npos; end = group.rfind('/')) {
+      group.resize(end);
+      const std::string folder = root + "/sys/fs/cgroup" + (is_version_2 ? "" : "/memory") + group;
+      const std::string file = folder + (is_version_2 ? "/memory.max" : "/memory.limit_in_bytes");
+      const size_t limit = FileStart(file.c_str()).number(SIZE_MAX);
+      if (limit < (tightest ? tightest->limit() : physical_bytes()))
+        tightest.emplace(folder, is_version_2, limit);
+    }
+  }
+  return tightest;
+}
+
+size_t memory_bytes(const std::string& root) {
+  const std::optional<Cgroup> group = tightest_cgroup(root);
+  return group ? group->limit() : physical_bytes();
+}
+
+size_t resident_bytes() noexcept {
+  return FileStart("/proc/self/statm").number(0, " ") * page_size();
+}
+
+long page_faults() noexcept {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_minflt + usage.ru_majflt;
+}
+
+size_t page_size() noexcept { return static_cast<size_t>(getpagesize()); }
+
 bool has_huge_pages(size_t size) {
-  const std::string folder = "/sys/kernel/mm/transparent_hugepage/";
-  return read_number(folder + "hpage_pmd_size", 0) == size &&
-         read_text(folder + "enabled").find("[never]") == std::string::npos &&
+  return FileStart("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").number(0) == size &&
+         FileStart(kHugePageSetting).text().find("[never]") == std::string::npos &&
          prctl(PR_GET_THP_DISABLE, 0, 0, 0, 0) != 1;
 }
 
-bool has_strict_overcommit() { return read_number("/proc/sys/vm/overcommit_memory", 0) == 2; }
+bool are_huge_pages_default() {
+  return FileStart(kHugePageSetting).text().find("[always]") != std::string::npos;
+}
+
+bool has_strict_overcommit() { return FileStart("/proc/sys/vm/overcommit_memory").number(0) == 2; }
 
 size_t address_space_limit() noexcept {
   rlimit limit{};
@@ -69,6 +120,6 @@ size_t address_space_limit() noexcept {
                                                                               : SIZE_MAX;
 }
 
-size_t max_mappings() { return read_number("/proc/sys/vm/max_map_count", 65530); }
+size_t max_mappings() { return FileStart("/proc/sys/vm/max_map_count").number(65530); }
 
 }  // namespace allocator::core::host

@@ -2,17 +2,45 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 
 namespace allocator::core::host {
 
-/// Physical memory, or the tightest cgroup limit if that is lower. `root` is where to find /proc
-/// and /sys.
+/// A control group that has a memory limit, in either version of cgroups.
+class Cgroup {
+ public:
+  Cgroup(const std::string& folder, bool is_version_2, size_t limit);
+
+  size_t limit() const noexcept { return limit_; }
+
+  /// How far its memory is above `threshold`. The page cache that the kernel can drop does not
+  /// count.
+  size_t bytes_over(size_t threshold) const noexcept;
+
+ private:
+  size_t limit_;
+  bool is_version_2_;
+  std::string usage_file_, statistics_file_;
+};
+
+/// The one with the lowest limit among this process's group and its ancestors, if that is below
+/// physical memory. `root` is where to find /proc and /sys.
+std::optional<Cgroup> tightest_cgroup(const std::string& root = "");
+
+/// Physical memory, or the tightest cgroup limit if that is lower.
 size_t memory_bytes(const std::string& root = "");
+
+/// Gives zero if /proc does not tell.
+size_t resident_bytes() noexcept;
+long page_faults() noexcept;
+size_t page_size() noexcept;
 
 /// Whether transparent huge pages of exactly `size` can be had. With 64 KiB base pages they are
 /// 512 MiB, far too coarse to ask for.
 bool has_huge_pages(size_t size);
+/// Whether memory gets them without asking.
+bool are_huge_pages_default();
 
 bool has_strict_overcommit();
 /// Gives SIZE_MAX if there is no limit.

@@ -110,7 +110,7 @@ void allocator_private_torch_free(void* block, size_t, int index, allocator_stre
 
 void allocator_private_torch_record_stream(void* block, allocator_stream stream) {
   for_each_torch_arena([&](Arena& arena) {
-    if (!arena.has_block(as_address(block))) return;
+    if (!arena.find(as_address(block))) return;
     const bool is_elsewhere =
         guarded([&] { arena.backend().refuse_capture(stream); }) == ALLOCATOR_OK &&
         guarded([&] { arena.backend().check_stream(stream); }) != ALLOCATOR_OK;

@@ -14,8 +14,20 @@ extern "C" {
 ALLOCATOR_API allocator_status allocator_private_client_named(const char* name, uint32_t* client);
 ALLOCATOR_API const char* allocator_private_client_name(uint32_t client);
 
-/* Sends `clients` to the default arena, and the rest to the allocators that they had before. */
-ALLOCATOR_API allocator_status allocator_private_route(uint32_t clients);
+/* Sends `clients` to the default arena, and the rest to the allocators that they had before.
+ * Those in `unless_limited` go there only while neither it nor the address space has a limit. */
+ALLOCATOR_API allocator_status allocator_private_route(uint32_t clients, uint32_t unless_limited);
+
+/* `function` gives a number for the place from which the calling thread runs, or is null. */
+ALLOCATOR_API void allocator_private_find_call_sites_with(uintptr_t (*function)(void));
+
+/* Says that all of a block will be written, so that it gets huge pages at once. */
+ALLOCATOR_API void allocator_private_expect_dense_use(allocator_arena* arena, void* block);
+
+/* The first takes the start of a block, and the second a mapping that /proc/self/maps lists. */
+ALLOCATOR_API int allocator_private_is_arena_memory(void* address);
+ALLOCATOR_API int allocator_private_has_mapping(allocator_arena* arena, uintptr_t begin,
+                                                uintptr_t end);
 
 /* A handle for this thread, which may outlive it. */
 ALLOCATOR_API allocator_status allocator_private_hold_thread(void** thread);
@@ -39,7 +51,8 @@ ALLOCATOR_API allocator_private_usage allocator_private_client_usage(allocator_a
                                                                      uint32_t client);
 
 /* Given NumPy's own PyDataMem_Handler, gives the one to put in its place. */
-ALLOCATOR_API allocator_status allocator_private_attach_numpy(void* previous, void** handler);
+ALLOCATOR_API allocator_status allocator_private_attach_numpy(void* previous, int wants_huge_pages,
+                                                              void** handler);
 
 /* Makes that handler go by our name, or by the name of the one that it passes requests to. */
 ALLOCATOR_API void allocator_private_name_numpy_handler(int ours);
@@ -51,6 +64,13 @@ ALLOCATOR_API size_t allocator_private_unclaimed_numpy_refusals(void);
 
 /* Probes the libc10 that is loaded from `path`, and becomes its CPU allocator. */
 ALLOCATOR_API allocator_status allocator_private_attach_torch(const char* path);
+
+/* Has the preloaded library send large requests to us. Fails if it is not the process's malloc. */
+ALLOCATOR_API allocator_status allocator_private_attach_malloc(void);
+ALLOCATOR_API int allocator_private_is_preloaded(void);
+
+/* Takes the large requests that the libarrow loaded from `path` makes of the system's malloc. */
+ALLOCATOR_API allocator_status allocator_private_attach_arrow(const char* path);
 
 /* PyTorch's pluggable allocator. These throw C++ exceptions, as it expects. */
 ALLOCATOR_API void allocator_private_set_torch_gpu_kind(allocator_device_kind kind);

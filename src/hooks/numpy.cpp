@@ -27,8 +27,13 @@ constexpr const char* kNumpysName = "default_allocator";
 const Client kNumpy = client_named("numpy");
 
 const Handler* previous;
+HugePages huge_pages;
 ALLOCATOR_FAST_TLS size_t refused_size;
 std::atomic<size_t> unclaimed_refusals{0};
+
+Request request_for(size_t size, bool zeroed) {
+  return {size, kAlignment, kNumpy, ALLOCATOR_STREAM_DEFAULT, zeroed, huge_pages};
+}
 
 /// NumPy hears of a refusal by a null, and the Python side then adds the reason. `serve` gets at
 /// least one byte, since only a real block can be told from a foreign one when it is freed.
@@ -47,8 +52,7 @@ void* allocate(void*, size_t size) {
   if (ALLOCATOR_UNLIKELY(arena == nullptr)) return previous->allocate(previous->context, size);
   const uintptr_t address = arena->try_allocate(size, kAlignment, kNumpy);
   if (ALLOCATOR_LIKELY(address != 0)) return as_pointer(address);
-  return block_or_null(size,
-                       [arena](size_t n) { return arena->allocate({n, kAlignment, kNumpy}); });
+  return block_or_null(size, [arena](size_t n) { return arena->allocate(request_for(n, false)); });
 }
 
 void* allocate_zeroed(void*, size_t count, size_t item_size) {
@@ -59,9 +63,7 @@ void* allocate_zeroed(void*, size_t count, size_t item_size) {
   if (const uintptr_t address = arena->try_allocate(size, kAlignment, kNumpy)) {
     return std::memset(as_pointer(address), 0, size);
   }
-  return block_or_null(size, [arena](size_t n) {
-    return arena->allocate({n, kAlignment, kNumpy, ALLOCATOR_STREAM_DEFAULT, /*zeroed=*/true});
-  });
+  return block_or_null(size, [arena](size_t n) { return arena->allocate(request_for(n, true)); });
 }
 
 void* reallocate(void*, void* block, size_t size) {
@@ -70,7 +72,7 @@ void* reallocate(void*, void* block, size_t size) {
   // A foreign block stays foreign, since nobody tells us how much of it to copy.
   if (span == nullptr) return previous->reallocate(previous->context, block, size);
   return block_or_null(size, [arena = span->arena, block](size_t n) {
-    return arena->reallocate(as_address(block), {n, kAlignment, kNumpy});
+    return arena->reallocate(as_address(block), request_for(n, false));
   });
 }
 
@@ -86,7 +88,8 @@ Handler handler = {"allocator", 1, nullptr, allocate, allocate_zeroed, reallocat
 
 using namespace allocator::core;
 
-allocator_status allocator_private_attach_numpy(void* numpys_own, void** ours) {
+allocator_status allocator_private_attach_numpy(void* numpys_own, int wants_huge_pages,
+                                                void** ours) {
   return guarded([&] {
     const auto* found = static_cast<const Handler*>(numpys_own);
     if (found != &handler) {
@@ -95,6 +98,7 @@ allocator_status allocator_private_attach_numpy(void* numpys_own, void** ours) {
       }
       previous = found;
     }
+    huge_pages = wants_huge_pages != 0 ? HugePages::always : HugePages::never;
     *ours = &handler;
   });
 }

@@ -7,6 +7,7 @@
 
 #include "abi/barrier.hpp"
 #include "arena/registry.hpp"
+#include "device/host_system.hpp"
 #include "hooks/hooks.h"
 
 namespace allocator::core {
@@ -50,14 +51,32 @@ allocator_status allocator_private_client_named(const char* name, uint32_t* clie
   return guarded([&] { *client = static_cast<uint32_t>(client_named(name)); });
 }
 
-allocator_status allocator_private_route(uint32_t clients) {
+allocator_status allocator_private_route(uint32_t clients, uint32_t unless_limited) {
   static_assert(kMostClients <= 32, "each client has a bit");
   return guarded([&] {
     Arena* arena = Registry::instance().default_arena(ALLOCATOR_CPU);
+    if (host::address_space_limit() != SIZE_MAX) clients &= ~unless_limited;
+    routes_unless_limited = unless_limited;
     for (size_t i = 0; i < process_routes.size(); ++i) {
       process_routes[i] = (clients >> i) & 1 ? arena : nullptr;
     }
   });
+}
+
+void allocator_private_find_call_sites_with(uintptr_t (*function)(void)) {
+  DensityTracker::find_call_sites_with(function);
+}
+
+void allocator_private_expect_dense_use(allocator_arena* arena, void* block) {
+  unwrap(arena)->expect_dense_use(as_address(block));
+}
+
+int allocator_private_is_arena_memory(void* address) {
+  return AddressMap::find(as_address(address)) != nullptr;
+}
+
+int allocator_private_has_mapping(allocator_arena* arena, uintptr_t begin, uintptr_t end) {
+  return unwrap(arena)->has_mapping({begin, end});
 }
 
 allocator_status allocator_private_hold_thread(void** thread) {
@@ -86,7 +105,7 @@ allocator_status allocator_private_route_thread(void* thread, allocator_arena* a
 }
 
 int allocator_private_is_routed(uint32_t client) {
-  return arena_for(static_cast<Client>(client)) != nullptr;
+  return arena_for_library(static_cast<Client>(client)) != nullptr;
 }
 
 allocator_private_usage allocator_private_client_usage(allocator_arena* arena, uint32_t client) {

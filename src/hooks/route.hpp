@@ -19,6 +19,8 @@ constexpr const char* kRefusalPrefix = "allocator: out of memory: ";
 using Routes = std::array<std::atomic<Arena*>, kMostClients>;
 
 inline Routes process_routes{};
+/// This has a bit for each client whose route ends while the arena has a limit.
+inline std::atomic<uint32_t> routes_unless_limited{0};
 /// This is null unless this thread is in a scope.
 inline ALLOCATOR_FAST_TLS const Routes* thread_routes = nullptr;
 
@@ -28,6 +30,18 @@ inline Arena* arena_for(Client client) noexcept {
     if (Arena* arena = (*thread_routes)[index].load(std::memory_order_acquire)) return arena;
   }
   return process_routes[index].load(std::memory_order_acquire);
+}
+
+inline bool is_routed_unless_limited(Client client) noexcept {
+  return (routes_unless_limited.load(std::memory_order_relaxed) >> static_cast<uint32_t>(client)) &
+         1;
+}
+
+/// As arena_for(), for a client that may give way to a limit.
+inline Arena* arena_for_library(Client client) noexcept {
+  Arena* arena = arena_for(client);
+  return arena != nullptr && arena->has_limit() && is_routed_unless_limited(client) ? nullptr
+                                                                                    : arena;
 }
 
 /// Frees a block in whichever arena it is from. It returns false for memory that is not ours, such

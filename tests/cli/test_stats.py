@@ -21,9 +21,10 @@ def use(mebibytes):
 
 
 @pytest.fixture
-def script(tmp_path, monkeypatch):
+def script(tmp_path, tmp_path_factory, monkeypatch):
     """Writes a program, and checks afterwards that its run left no temporary files."""
-    (temporary := tmp_path / "temporary").mkdir()
+    # The name is short, because the path of a forkserver's socket has a limit of 107 bytes.
+    temporary = tmp_path_factory.mktemp("t")
     monkeypatch.setenv("TMPDIR", str(temporary))
 
     def write(code):

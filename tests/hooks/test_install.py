@@ -18,8 +18,10 @@ def test_importing_and_installing_import_no_framework():
 
     import allocator
 
-    assert {hook.state for hook in allocator.install().values()} == {"waiting"}
-    assert not {"numpy", "torch", "onnxruntime"} & sys.modules.keys()
+    states = {name: hook.state for name, hook in allocator.install().items()}
+    assert states.pop("malloc") == "off"
+    assert set(states.values()) == {"waiting"}
+    assert not {"numpy", "torch", "onnxruntime", "pyarrow"} & sys.modules.keys()
 
 
 # The tests that use the `installed` fixture also hook frameworks that are already imported.

@@ -1,6 +1,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "arena/host/memory_pressure.hpp"
 #include "device/host_system.hpp"
 #include "harness.hpp"
 
@@ -30,4 +31,24 @@ TEST(memory_follows_a_cgroup_v1_limit_that_is_mounted_as_the_root) {
   write("proc/self/cgroup", "5:cpu:/other\n4:memory:/docker/abc\n0::/\n");
   write("sys/fs/cgroup/memory/memory.limit_in_bytes", "3000000\n");
   CHECK(memory_bytes(".") == 3000000);
+}
+
+TEST(a_cgroup_is_over_a_threshold_only_by_what_the_kernel_cannot_drop) {
+  write("proc/self/cgroup", "0::/job\n");
+  write("sys/fs/cgroup/job/memory.max", "10000\n");
+  write("sys/fs/cgroup/job/memory.current", "9900\n");
+  write("sys/fs/cgroup/job/memory.stat", "anon 1\ninactive_file 300\nactive_file 100\n");
+  const auto group = allocator::core::host::tightest_cgroup(".");
+  CHECK(group->bytes_over(9000) == 500 && group->bytes_over(9600) == 0);
+}
+
+TEST(idle_pages_must_go_when_the_cgroup_nears_its_limit) {
+  write("proc/self/cgroup", "4:memory:/job\n");
+  write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "10000\n");
+  write("sys/fs/cgroup/memory/job/memory.usage_in_bytes", "8000\n");
+  allocator::core::MemoryPressure pressure(allocator::core::host::tightest_cgroup("."));
+  pressure.sample();
+  CHECK(pressure.excess(0, 0, 1) == 0);
+  write("sys/fs/cgroup/memory/job/memory.usage_in_bytes", "9700\n");
+  CHECK(pressure.excess(0, 0, 2) == 700);
 }

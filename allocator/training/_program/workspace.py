@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from allocator._arena import Arena
-from allocator._buffer import Buffer
+from allocator._buffer import Buffer, expect_dense_use
 from allocator._copy import copy
 from allocator._device import Device
 from allocator.training._program.memory import alignment_on
@@ -117,3 +117,4 @@ class Workspace:
                 # The old one goes first, so that the two never count against a limit together.
                 self.slabs.pop(device, None)
                 self.slabs[device] = self._arena_on(device).allocate(size, alignment_on(device))
+                expect_dense_use(self.slabs[device])

@@ -53,6 +53,9 @@ class BlockAllocator {
   /// nothing if the caller must allocate and copy; the copy may then be queued at once.
   virtual std::optional<uintptr_t> resize(uintptr_t address, const Request& request) = 0;
 
+  /// Says that all of a live block will be written, so that it need not earn huge pages.
+  virtual void expect_dense_use(uintptr_t /*address*/) noexcept {}
+
   // Stream order, as allocator.h describes it. Memory without streams needs none of these.
 
   virtual void record_stream(uintptr_t /*address*/, Stream) {}

@@ -8,6 +8,13 @@
 
 namespace allocator::core {
 
+/// What the caller's own allocator would do about huge pages for a large block of pageable memory.
+enum class HugePages : uint8_t {
+  earned,  ///< It does not ask. We give them to kinds of request that fill their blocks.
+  always,  ///< It asks for them, as NumPy does.
+  never,   ///< Its user has turned them off.
+};
+
 /// What a caller asks of an arena.
 struct Request {
   size_t size;
@@ -16,6 +23,7 @@ struct Request {
   Client client = Client::direct;
   Stream stream = ALLOCATOR_STREAM_DEFAULT;
   bool zeroed = false;
+  HugePages huge_pages = HugePages::earned;
 };
 
 /// What meets a request.
@@ -23,6 +31,8 @@ struct Allocation {
   uintptr_t address = 0;
   /// The block's addresses that are known to hold zeros.
   Interval zeros = {};
+  /// Little of the block may ever be written, so clearing it must not make it resident.
+  bool may_be_sparse = false;
 };
 
 }  // namespace allocator::core

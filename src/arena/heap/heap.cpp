@@ -29,15 +29,16 @@ Heap::Heap(Backend& backend, Interval given)
   add_pool();
   if (!is_given_) return;
   const size_t alignment = backend.capabilities().alignment;
-  given = {align_up(given.begin, alignment), align_down(given.end, alignment)};
+  given = given.inward(alignment);
   if (given.empty())
     reject("the region has no room for a block aligned to " + std::to_string(alignment));
   Region* region = pages_.add_given_region(given);
   region->first_range = ranges_of(*region).add(region, given);
 }
 
-size_t Heap::add_pool() {
-  pools_.push_back(std::make_unique<Zones>());
+size_t Heap::add_pool(bool huge_pages) {
+  pools_.push_back(std::make_unique<Pool>());
+  pools_.back()->huge_pages = huge_pages;
   return pools_.size() - 1;
 }
 
@@ -89,7 +90,8 @@ Result<Range*> Heap::resize_in_place(Range* range, const RangeRequest& request) 
   // Fine pages cannot move, so a block leaves them while it is still cheap to copy.
   if (region.zone == Zone::fine && !pages_.stays_tiny_with(new_size - old_size))
     return Refusal::would_grow;
-  if (region.damaged || !ranges.grow(range, new_size)) return Refusal::would_grow;
+  if (region.damaged || region.pool != request.pool || !ranges.grow(range, new_size))
+    return Refusal::would_grow;
   const auto grown =
       pages_.occupy(region, {range->address + old_size, range->address + new_size}, request);
   if (grown) return range;
@@ -99,7 +101,7 @@ Result<Range*> Heap::resize_in_place(Range* range, const RangeRequest& request) 
 
 Result<Range*> Heap::relocate(Range* range, size_t kept, const RangeRequest& request) {
   const uintptr_t from = range->address;
-  const Interval whole{align_up(from, kHugePage), align_down(from + kept, kHugePage)};
+  const Interval whole = Interval{from, from + kept}.inward(kHugePage);
   if (range->region->zone == Zone::fine || whole.empty() ||
       !pages_.can_move(whole.size() / kHugePage)) {
     return Refusal::system;
@@ -149,9 +151,9 @@ Interval Heap::detach_empty_region() noexcept {
   return pages_.detach_region(region);
 }
 
-void Heap::decommit_holes(bool only_aged) noexcept {
+void Heap::decommit_holes(bool only_aged, bool (*is_chosen)(const Region&)) noexcept {
   for (const auto& region : pages_.regions()) {
-    if (region->zone == Zone::fine) continue;
+    if (is_chosen != nullptr && !is_chosen(*region)) continue;
     for (const Range* range = region->first_range; range != nullptr; range = range->after) {
       if (range->is_hole) pages_.decommit_parts(*region, range->addresses(), only_aged);
     }
@@ -186,7 +188,7 @@ Result<Range*> Heap::place(const RangeRequest& request, Zone zone, size_t alignm
   }
 }
 
-Result<Region*> Heap::add_paged_region(Zone zone, size_t block_size) {
+Result<Region*> Heap::add_paged_region(size_t pool, Zone zone, size_t block_size) {
   const size_t size = align_up(block_size, kHugePage);
   // Where addresses are scarce, a region holds a whole number of such blocks and wastes no tail.
   const size_t least = zone == Zone::large ? 32 * MiB : 8 * MiB;
@@ -195,12 +197,13 @@ Result<Region*> Heap::add_paged_region(Zone zone, size_t block_size) {
     // Few, roomy regions merge their holes best, and leave blocks space to grow in place.
     roomy = zone == Zone::large ? 1 * GiB : 64 * MiB;
     for (const auto& region : pages_.regions()) {
-      if (region->zone == zone) roomy += region->addresses.size();
+      if (region->zone == zone && region->pool == pool) roomy += region->addresses.size();
     }
     roomy = std::min(std::max(roomy, 4 * size), 256 * GiB);
   }
-  Region* region = roomy > size ? pages_.add_region(roomy, size, zone) : nullptr;
-  if (region == nullptr) region = pages_.add_region(size, size, zone);
+  const bool huge_pages = pools_[pool]->huge_pages && zone != Zone::fine;
+  Region* region = roomy > size ? pages_.add_region(roomy, size, zone, huge_pages) : nullptr;
+  if (region == nullptr) region = pages_.add_region(size, size, zone, huge_pages);
   return region != nullptr ? Result(region) : Refusal::system;
 }
 
@@ -209,7 +212,7 @@ Result<Region*> Heap::add_whole_region(Effort effort, Zone zone, size_t block_si
   size_t size = align_up(block_size, backend_.capabilities().fine_page);
   if (zone == Zone::medium && effort != Effort::exact) size = std::max(size, kHugePage);
   if (is_given_ || size > pages_.limit() - pages_.reserved_bytes()) return Refusal::limit;
-  Region* region = pages_.add_region(size, size, zone);
+  Region* region = pages_.add_region(size, size, zone, /*huge_pages=*/false);
   return region != nullptr ? Result(region) : Refusal::system;
 }
 
@@ -217,7 +220,7 @@ Result<Region*> Heap::extend(const RangeRequest& request, Zone zone, size_t alig
   const size_t block_size = rounded(request) + alignment - Ranges::kGrain;
   const Result<Region*> added = placement_ == Placement::whole_regions
                                     ? add_whole_region(request.effort, zone, block_size)
-                                    : add_paged_region(zone, block_size);
+                                    : add_paged_region(request.pool, zone, block_size);
   if (!added) return added;
   Region* region = *added;
   region->pool = request.pool;

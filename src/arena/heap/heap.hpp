@@ -28,8 +28,9 @@ class Heap {
   void prepare_regions_with(bool (*prepare)(Interval addresses)) noexcept { prepare_ = prepare; }
 
   /// Returns the number of a new pool. Ranges of different pools never share a region. Pool 0
-  /// exists from the start.
-  size_t add_pool();
+  /// exists from the start. Without `huge_pages`, the system's pages behind ours are small, and no
+  /// idle page is moved into the pool or out of it.
+  size_t add_pool(bool huge_pages = true);
 
   /// The zone in which a block of `size` wastes least.
   Zone zone_for(size_t size, Effort effort) const noexcept;
@@ -38,7 +39,8 @@ class Heap {
   void give_back(Range* range) noexcept;
 
   /// Changes the size of `range` to the request's, and keeps its first `kept` bytes. If there is no
-  /// room where it stands, its pages move to a new range, and `range` ends.
+  /// room where it stands, or it is in another pool, its pages move to a new range, and `range`
+  /// ends.
   Result<Range*> resize(Range* range, size_t kept, const RangeRequest& request);
 
   /// Releases idle pages as Pages::release_idle() does, and then the regions that are left empty.
@@ -48,23 +50,26 @@ class Heap {
   /// They are empty if there is no such region.
   Interval detach_empty_region() noexcept;
 
-  /// Decommits the free parts of huge pages that are in use.
-  void decommit_holes(bool only_aged) noexcept;
+  /// Decommits the free parts of pages that are in use, in all regions or the chosen ones.
+  void decommit_holes(bool only_aged, bool (*is_chosen)(const Region&) = nullptr) noexcept;
 
   Pages& pages() noexcept { return pages_; }
 
  private:
-  using Zones = std::array<Ranges, 3>;
+  struct Pool {
+    bool huge_pages;
+    std::array<Ranges, 3> zones = {};
+  };
 
   Ranges& ranges_of(size_t pool, Zone zone) noexcept {
-    return (*pools_[pool])[static_cast<size_t>(zone)];
+    return pools_[pool]->zones[static_cast<size_t>(zone)];
   }
   Ranges& ranges_of(const Region& region) noexcept { return ranges_of(region.pool, region.zone); }
   Result<Range*> resize_in_place(Range* range, const RangeRequest& request);
   Result<Range*> relocate(Range* range, size_t kept, const RangeRequest& request);
   Result<Range*> place(const RangeRequest& request, Zone zone, size_t alignment, size_t phase);
   bool would_pin_a_region(const Range& range, Effort effort) const noexcept;
-  Result<Region*> add_paged_region(Zone zone, size_t block_size);
+  Result<Region*> add_paged_region(size_t pool, Zone zone, size_t block_size);
   Result<Region*> add_whole_region(Effort effort, Zone zone, size_t block_size);
   Result<Region*> extend(const RangeRequest& request, Zone zone, size_t alignment);
 
@@ -73,7 +78,7 @@ class Heap {
   const bool is_given_;
   bool (*prepare_)(Interval) = nullptr;
   Pages pages_;
-  std::vector<std::unique_ptr<Zones>> pools_;
+  std::vector<std::unique_ptr<Pool>> pools_;
 };
 
 }  // namespace allocator::core

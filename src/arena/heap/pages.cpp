@@ -28,6 +28,8 @@ std::atomic<size_t> remapped_pages{0};
 /// Includes a little of the readable margin, so that ASan sees an overrun of the last block.
 Interval to_open_end(const Region& region, uintptr_t from) { return {from, region.open_end + KiB}; }
 
+constexpr auto is_idle = [](const PageBits& bits) { return bits.idle(); };
+constexpr auto is_used = [](const PageBits& bits) { return bits.used; };
 constexpr auto is_unbacked = [](const PageBits& bits) { return ~bits.backed; };
 
 }  // namespace
@@ -36,7 +38,7 @@ Pages::~Pages() {
   while (!regions_.empty()) remove_region(regions_.back().get());
 }
 
-Region* Pages::add_region(size_t size, size_t needed, Zone zone) {
+Region* Pages::add_region(size_t size, size_t needed, Zone zone, bool huge_pages) {
   capabilities_ = backend_.capabilities();
   regions_.reserve(regions_.size() + 1);
   const uintptr_t begin = backend_.reserve(size);
@@ -56,6 +58,7 @@ Region* Pages::add_region(size_t size, size_t needed, Zone zone) {
     throw;
   }
   Region& region = *regions_.back();
+  region.huge_pages = huge_pages;
   region.open_end = has_pages() ? begin + needed : begin;
   whole_bytes_ += has_pages() ? 0 : size;
   peak_reserved_ = std::max(peak_reserved_, reserved_bytes());
@@ -106,11 +109,17 @@ Result<Interval> Pages::occupy(Region& region, Interval addresses,
   ALLOCATOR_ASSERT(!addresses.empty() && region.addresses.contains(addresses));
   if (!has_pages()) return Interval{};
   const Interval pages = region.pages_touched(addresses);
+  if (!region.huge_pages) {
+    region.for_each_run(
+        pages, [](const PageBits& bits) { return bits.stale; },
+        [&](Interval run) { release(region, run); });
+  }
   if (!use(region, pages)) {
     if (!recommit_parts(region, addresses)) return Refusal::limit;
     if (const Refusal refusal = back(region, pages, request); refusal != Refusal::none)
       return refusal;
   }
+  least_idle_ = std::min(least_idle_, idle_bytes());
   const Interval zeros = zeros_.within(addresses);
   if (!zeros.empty()) zeros_.begin = addresses.end;
   return zeros;
@@ -170,6 +179,60 @@ void Pages::release_idle(bool only_aged) noexcept {
   ceiling_ = std::min(ceiling_, reserved_bytes() + kSlack);
 }
 
+void Pages::release_some(size_t bytes) noexcept {
+  const size_t goal = saturating_subtract(reserved_bytes(), bytes);
+  // Idle probes are seldom resident, and huge pages are cheaper to fault in again than fine ones.
+  release_down_to(goal, [](const Region& r) { return !r.huge_pages && r.zone != Zone::fine; });
+  release_down_to(goal, [](const Region& r) { return r.huge_pages; });
+  release_down_to(goal, [](const Region& r) { return r.zone == Zone::fine; });
+}
+
+void Pages::discard(Region& region, Interval addresses) noexcept {
+  if (region.damaged) return;
+  const auto unmap_within = [&](Interval run) {
+    const Interval part =
+        region.addresses_of(run).within(addresses).inward(capabilities_.least_part);
+    if (!part.empty()) backend_.unmap(part);
+  };
+  const Interval pages = region.pages_touched(addresses);
+  region.for_each_run(pages, is_idle, [&](Interval run) { region.set(&PageBits::stale, run); });
+  region.for_each_run(pages, is_used, unmap_within);
+}
+
+void Pages::reset(Region& region, Interval addresses) noexcept {
+  if (region.damaged) return;
+  backend_.reset(addresses, region.addresses);
+  // Huge pages are advised only whole, or the advice would split the mapping.
+  const Interval pages = addresses.inward(region.huge_pages ? kHugePage : capabilities_.least_part);
+  if (!pages.empty()) advise(region, pages);
+}
+
+void Pages::count_mapped(size_t before, size_t after) noexcept {
+  mapped_bytes_ += after - before;
+  released_ += saturating_subtract(before, after);
+  peak_reserved_ = std::max(peak_reserved_, reserved_bytes());
+}
+
+bool Pages::overlaps(Interval addresses) const noexcept {
+  return std::any_of(regions_.begin(), regions_.end(), [&](const auto& region) {
+    return !region->addresses.within(addresses).empty();
+  });
+}
+
+size_t Pages::idle_bytes(size_t pool) const noexcept {
+  size_t total = 0;
+  for (const auto& region : regions_) {
+    if (region->pool != pool || region->zone == Zone::fine) continue;
+    region->for_each_run(region->open_pages(), is_idle,
+                         [&](Interval run) { total += run.size() * region->page_size; });
+  }
+  return total;
+}
+
+size_t Pages::take_least_idle_bytes() noexcept {
+  return std::min(idle_bytes(), std::exchange(least_idle_, idle_bytes()));
+}
+
 void Pages::mark_shared() noexcept {
   for (const auto& region : regions_) {
     region->for_each_word(region->open_pages(),
@@ -222,6 +285,7 @@ bool Pages::use(Region& region, Interval pages) noexcept {
   region.for_each_word(pages, [&](PageBits& bits, uint64_t mask) {
     bits.used |= mask;
     bits.aged &= ~mask;
+    bits.stale &= ~mask;
     unbacked |= (~bits.backed | bits.partial) & mask;
   });
   return unbacked == 0;
@@ -237,7 +301,7 @@ bool Pages::open(Region& region, uintptr_t end) noexcept {
 }
 
 void Pages::advise(const Region& region, Interval addresses) noexcept {
-  if (!region.damaged) backend_.advise(addresses, huge_pages_ && region.zone != Zone::fine);
+  if (!region.damaged) backend_.advise(addresses, huge_pages_ && region.huge_pages);
 }
 
 Refusal Pages::back(Region& region, Interval pages, const RangeRequest& request) noexcept {
@@ -246,21 +310,24 @@ Refusal Pages::back(Region& region, Interval pages, const RangeRequest& request)
     return reserved_bytes() + missing * region.page_size;
   };
   const size_t total = total_when_backed();
-  if (total == reserved_bytes()) return Refusal::none;  // The pages were only partial.
   const size_t needed = used_bytes() + kSlack;
   if (used_bytes() > limit_) return Refusal::limit;
   // A device keeps all its pages up to the limit: recycling one means waiting for its work.
   const bool on_device = capabilities_.placement == Placement::device_pages;
-  if (request.effort == Effort::reuse && (on_device || std::min(needed, total) > ceiling_)) {
+  // Parts of partial pages have been recommitted already, so those cannot be put off.
+  if (request.effort == Effort::reuse && total != reserved_bytes() &&
+      (on_device || std::min(needed, total) > ceiling_)) {
     return Refusal::would_grow;
   }
   if (on_device && total > limit_ && !request.is_device_idle) return Refusal::limit;
   if (!open(region, region.address_of(pages.end))) return Refusal::system;
 
-  size_t allowed = std::max(ceiling_, needed);
+  // The ceiling must not creep up ahead of small blocks, or the arena would never reclaim anything
+  // before it grows.
+  size_t allowed = total <= ceiling_ ? ceiling_ : std::max(ceiling_, needed);
   if (total > allowed && (on_device || !recycling_.has_credit())) allowed = total;
   if (const size_t excess = saturating_subtract(total, std::min(allowed, limit_))) {
-    recycling_.spend([&] { recycle(excess, region, pages, request); });
+    recycle(excess, region, pages, request);
   }
   if (region.damaged) return Refusal::system;
   if (total_when_backed() > limit_) return Refusal::limit;
@@ -277,21 +344,27 @@ Refusal Pages::back(Region& region, Interval pages, const RangeRequest& request)
 /// Takes `bytes` of idle pages out of the total: by moving them into `pages` if it can.
 void Pages::recycle(size_t bytes, Region& region, Interval pages,
                     const RangeRequest& request) noexcept {
-  if (region.zone != Zone::fine && !(request.zeroed && request.size >= kFreshZeros)) {
+  if (region.huge_pages && !(request.zeroed && request.size >= kFreshZeros)) {
     const size_t most = align_up(std::min(bytes, kMostMovedIntoBlock), kHugePage) / kHugePage;
-    bytes = saturating_subtract(bytes, move_idle_into(region, pages, most) * kHugePage);
+    recycling_.spend([&] {
+      bytes = saturating_subtract(bytes, move_idle_into(region, pages, most) * kHugePage);
+    });
   }
-  const size_t goal = saturating_subtract(reserved_bytes(), bytes);
-  for (const bool fine : {false, true}) {  // Huge pages are cheaper to fault in again.
-    for (auto owned = regions_.rbegin(); owned != regions_.rend(); ++owned) {
-      Region& donor = **owned;
-      if ((donor.zone == Zone::fine) != fine) continue;
-      for (size_t end = donor.open_pages().end; reserved_bytes() > goal && end > 0;) {
-        const size_t count = align_up(reserved_bytes() - goal, donor.page_size) / donor.page_size;
-        const Interval run = donor.last_idle_run(end, count);
-        if (!run.empty()) release(donor, run);
-        end = run.begin;
-      }
+  if (bytes == 0) return;
+  // The pages that are released will be faulted in again, which costs several times as much.
+  constexpr double kRefaultWeight = 4;
+  recycling_.spend([&] { release_some(bytes); }, kRefaultWeight);
+}
+
+void Pages::release_down_to(size_t goal, bool (*may_give)(const Region&)) noexcept {
+  for (auto owned = regions_.rbegin(); owned != regions_.rend(); ++owned) {
+    Region& donor = **owned;
+    if (!may_give(donor)) continue;
+    for (size_t end = donor.open_pages().end; reserved_bytes() > goal && end > 0;) {
+      const size_t count = align_up(reserved_bytes() - goal, donor.page_size) / donor.page_size;
+      const Interval run = donor.last_idle_run(end, count);
+      if (!run.empty()) release(donor, run);
+      end = run.begin;
     }
   }
 }
@@ -302,7 +375,7 @@ size_t Pages::move_idle_into(Region& region, Interval pages, size_t most) noexce
   size_t count = 0;
   for (auto owned = regions_.rbegin(); owned != regions_.rend(); ++owned) {
     Region& donor = **owned;
-    if (donor.zone == Zone::fine) continue;
+    if (!donor.huge_pages) continue;
     for (Interval idle{donor.open_pages().end, 0}; count < most; ++count) {
       idle = donor.last_idle_run(idle.begin, 1);
       if (idle.empty()) break;
@@ -369,6 +442,7 @@ size_t Pages::forget(Region& region, Interval pages) noexcept {
   totals(region).shared -= region.count(&PageBits::shared, pages) * region.page_size;
   region.clear(&PageBits::backed, pages);
   region.clear(&PageBits::shared, pages);
+  region.clear(&PageBits::stale, pages);
   if (!zeros_.within(region.addresses_of(pages)).empty()) zeros_ = {};
   return backed - forget_partial(region, pages);
 }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "arena/heap/range_request.hpp"
@@ -23,7 +24,7 @@ class Pages {
   ~Pages();
 
   /// Reserves a region of `size` with its first `needed` bytes open, or returns null.
-  Region* add_region(size_t size, size_t needed, Zone zone);
+  Region* add_region(size_t size, size_t needed, Zone zone, bool huge_pages);
   Region* add_given_region(Interval addresses);
   void remove_region(Region* region) noexcept;
   /// As remove_region(), but the caller unreserves the addresses that this returns, if any.
@@ -45,7 +46,17 @@ class Pages {
   /// Releases every idle page, or only those that were idle at the last call too.
   void release_idle(bool only_aged) noexcept;
 
-  /// Decommits the parts of the used huge pages at the two ends of `hole` that lie in it. Those
+  /// Releases at least `bytes` of idle pages, if there are that many.
+  void release_some(size_t bytes) noexcept;
+
+  /// Makes sure that no block inherits the memory behind addresses that have just been vacated.
+  /// Whole pages stay idle until a block needs their addresses, and the rest is released now.
+  void discard(Region& region, Interval addresses) noexcept;
+
+  /// Has the backend reset the pages of a block that is ending, and restores our own advice.
+  void reset(Region& region, Interval addresses) noexcept;
+
+  /// Decommits the parts of the used pages at the two ends of `hole` that lie in it. Those
   /// pages are slower from then on, so they are released whole as soon as they fall idle.
   void decommit_parts(Region& region, Interval hole, bool only_aged) noexcept;
 
@@ -53,14 +64,29 @@ class Pages {
   /// pages in use now are released as soon as they fall idle.
   void mark_shared() noexcept;
 
+  /// Counts a change in the size of a mapping that is outside every region.
+  void count_mapped(size_t before, size_t after) noexcept;
+  bool has_room_for(size_t bytes) const noexcept { return reserved_bytes() + bytes <= limit_; }
+  /// As it was when the last region was added.
+  bool are_addresses_scarce() const noexcept { return capabilities_.scarce_addresses; }
+
+  /// Whether any of `addresses` is in a region.
+  bool overlaps(Interval addresses) const noexcept;
   bool can_move(size_t count) const noexcept;
   /// Whether the arena has no huge page of its own, and would still be small with `size` more.
   bool stays_tiny_with(size_t size) const noexcept;
 
   size_t reserved_bytes() const noexcept {
-    return fine_.backed + huge_.backed + whole_bytes_ - decommitted_bytes_;
+    return fine_.backed + huge_.backed + whole_bytes_ + mapped_bytes_ - decommitted_bytes_;
   }
   size_t idle_bytes() const noexcept { return reserved_bytes() - used_bytes(); }
+  /// This leaves out fine pages.
+  size_t idle_bytes(size_t pool) const noexcept;
+  /// The least that has been idle since the last call.
+  size_t take_least_idle_bytes() noexcept;
+  /// The bytes of huge pages that were decommitted in vain since the last call: they have been used
+  /// again, or the rest of their page has been freed.
+  size_t take_needless_decommits() noexcept { return std::exchange(needless_decommits_, 0); }
   bool has_too_much_idle() const noexcept { return idle_bytes() > capabilities_.most_idle_bytes; }
   size_t peak_reserved_bytes() const noexcept { return peak_reserved_; }
   size_t moved_bytes() const noexcept { return moved_; }
@@ -87,7 +113,7 @@ class Pages {
     return region.zone == Zone::fine ? fine_ : huge_;
   }
   size_t used_bytes() const noexcept {
-    return saturating_subtract(fine_.used + huge_.used, decommitted_bytes_);
+    return saturating_subtract(fine_.used + huge_.used + mapped_bytes_, decommitted_bytes_);
   }
 
   bool has_pages() const noexcept { return capabilities_.placement != Placement::whole_regions; }
@@ -97,6 +123,7 @@ class Pages {
   void advise(const Region& region, Interval addresses) noexcept;
   Refusal back(Region& region, Interval pages, const RangeRequest& request) noexcept;
   void recycle(size_t bytes, Region& region, Interval pages, const RangeRequest& request) noexcept;
+  void release_down_to(size_t goal, bool (*may_give)(const Region&)) noexcept;
   size_t move_idle_into(Region& region, Interval pages, size_t most) noexcept;
   bool move(Region& source, size_t from, Region& target, size_t to) noexcept;
   bool map(Region& region, Interval pages) noexcept;
@@ -106,6 +133,7 @@ class Pages {
   void renew(Region& region, Interval pages) noexcept;
   void mark_remapped(Region& region, size_t page) noexcept;
 
+  size_t part_size(const Region& region) const noexcept;
   void decommit_part(Region& region, size_t page, Interval addresses);
   bool recommit_parts(Region& region, Interval addresses) noexcept;
   /// Returns the bytes that had been decommitted there.
@@ -117,8 +145,11 @@ class Pages {
   /// Maps the address of each partial page to a bit for each decommitted part.
   std::unordered_map<uintptr_t, uint32_t> decommitted_parts_;
   size_t decommitted_bytes_ = 0;
+  size_t needless_decommits_ = 0;
   /// The bytes in regions that have no pages.
   size_t whole_bytes_ = 0;
+  size_t mapped_bytes_ = 0;
+  size_t least_idle_ = 0;
   /// The part of the most recently mapped pages that no block has had yet.
   Interval zeros_;
   size_t ceiling_ = 0;

@@ -1,5 +1,6 @@
 // A partial page has a block in one part, and no memory behind the rest. Without partial pages, a
 // few survivors among many freed blocks would keep all their pages.
+#include <algorithm>
 #include <new>
 
 #include "arena/heap/pages.hpp"
@@ -7,22 +8,24 @@
 namespace allocator::core {
 namespace {
 
-constexpr size_t kPart = kHugePage / 32;
-
 /// The bits of the parts of the page at `page` that `addresses` covers. Both ends are whole parts.
-uint32_t parts_of(uintptr_t page, Interval addresses) {
-  const Interval within = addresses.within({page, page + kHugePage});
-  const uint64_t ones = (uint64_t{1} << within.size() / kPart) - 1;
-  return static_cast<uint32_t>(ones << (within.begin - page) / kPart % 32);
+uint32_t parts_of(Interval page, size_t part_size, Interval addresses) {
+  const Interval within = addresses.within(page);
+  const uint64_t ones = (uint64_t{1} << within.size() / part_size) - 1;
+  return static_cast<uint32_t>(ones << (within.begin - page.begin) / part_size % 32);
 }
 
-size_t bytes_of(uint32_t parts) { return kPart * __builtin_popcount(parts); }
+size_t bytes_of(uint32_t parts, size_t part_size) { return part_size * __builtin_popcount(parts); }
 
 }  // namespace
 
+size_t Pages::part_size(const Region& region) const noexcept {
+  return std::max(region.page_size / 32, capabilities_.least_part);
+}
+
 void Pages::decommit_parts(Region& region, Interval hole, bool only_aged) noexcept {
-  hole = {align_up(hole.begin, kPart), align_down(hole.end, kPart)};
-  if (hole.empty() || region.damaged || !capabilities_.splits_pages) return;
+  hole = hole.inward(part_size(region));
+  if (hole.empty() || region.damaged || capabilities_.least_part == 0) return;
   const Interval touched = region.pages_touched(hole);
   for (const size_t page : {touched.begin, touched.end - 1}) {
     if (!region.test(&PageBits::used, page)) continue;
@@ -41,20 +44,22 @@ void Pages::decommit_part(Region& region, size_t page, Interval addresses) {
     region.set(&PageBits::partial, {page, page + 1});
     // Without this advice, khugepaged would refill the part that we release. The advice splits the
     // mapping, so it counts against vm.max_map_count.
-    if (can_move(1)) {
+    if (region.huge_pages && can_move(1)) {
       backend_.advise({start, start + kHugePage}, false);
       mark_remapped(region, page);
     }
   }
-  const uint32_t fresh = parts_of(start, addresses) & ~decommitted;
+  const uint32_t fresh =
+      parts_of({start, start + region.page_size}, part_size(region), addresses) & ~decommitted;
   if (fresh == 0 || !backend_.unmap(addresses)) return;
   decommitted |= fresh;
-  decommitted_bytes_ += bytes_of(fresh);
-  released_ += bytes_of(fresh);
+  decommitted_bytes_ += bytes_of(fresh, part_size(region));
+  released_ += bytes_of(fresh, part_size(region));
 }
 
 bool Pages::recommit_parts(Region& region, Interval addresses) noexcept {
-  addresses = {align_down(addresses.begin, kPart), align_up(addresses.end, kPart)};
+  const size_t part = part_size(region);
+  addresses = {align_down(addresses.begin, part), align_up(addresses.end, part)};
   const Interval touched = region.pages_touched(addresses);
   bool fits = true;
   region.for_each_run(
@@ -62,11 +67,13 @@ bool Pages::recommit_parts(Region& region, Interval addresses) noexcept {
       [&](Interval run) {
         for (size_t page = run.begin; page < run.end && fits; ++page) {
           uint32_t& decommitted = decommitted_parts_.find(region.address_of(page))->second;
-          const uint32_t needed = decommitted & parts_of(region.address_of(page), addresses);
-          fits = reserved_bytes() + bytes_of(needed) <= limit_;
+          const uint32_t needed =
+              decommitted & parts_of(region.addresses_of({page, page + 1}), part, addresses);
+          fits = reserved_bytes() + bytes_of(needed, part) <= limit_;
           if (!fits) return;
           decommitted &= ~needed;
-          decommitted_bytes_ -= bytes_of(needed);
+          decommitted_bytes_ -= bytes_of(needed, part);
+          if (region.huge_pages) needless_decommits_ += bytes_of(needed, part);
         }
       });
   peak_reserved_ = std::max(peak_reserved_, reserved_bytes());
@@ -79,12 +86,13 @@ size_t Pages::forget_partial(Region& region, Interval pages) noexcept {
       pages, [](const PageBits& bits) { return bits.partial; },
       [&](Interval run) {
         for (size_t page = run.begin; page < run.end; ++page) {
-          decommitted_bytes_ -=
-              bytes_of(decommitted_parts_.extract(region.address_of(page)).mapped());
+          decommitted_bytes_ -= bytes_of(
+              decommitted_parts_.extract(region.address_of(page)).mapped(), part_size(region));
         }
         region.clear(&PageBits::partial, run);
-        advise(region, region.addresses_of(run));
+        if (region.huge_pages) advise(region, region.addresses_of(run));
       });
+  if (region.huge_pages) needless_decommits_ += before - decommitted_bytes_;
   return before - decommitted_bytes_;
 }
 

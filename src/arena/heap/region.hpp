@@ -21,6 +21,7 @@ struct PageBits {
   uint64_t shared;    ///< The page was used at the last fork, so another process may map it too.
   uint64_t remapped;  ///< A move or some advice has made the page a mapping of its own.
   uint64_t partial;   ///< Parts of the page have been decommitted.
+  uint64_t stale;     ///< The page is idle, and must be released before a block may have it.
 
   uint64_t idle() const { return backed & ~used; }
 };
@@ -50,6 +51,8 @@ class Region {
   /// The memory belongs to the arena's creator, and stays as long as the arena.
   bool given = false;
   size_t pool = 0;
+  /// Whether we advise huge pages here, unless the arena has them turned off.
+  bool huge_pages = false;
 
   Interval open_pages() const { return pages_within({addresses.begin, open_end}); }
 

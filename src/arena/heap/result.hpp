@@ -1,5 +1,7 @@
 #pragma once
 
+#include <new>
+
 #include "base/assert.hpp"
 
 namespace allocator::core {
@@ -34,5 +36,15 @@ class [[nodiscard]] Result {
   Value value_{};
   Refusal refusal_ = Refusal::none;
 };
+
+/// Gives what `attempt` returns, or a refusal if there is no memory for our own tables.
+template <typename Attempt>
+auto or_refusal(Attempt attempt) -> decltype(attempt()) {
+  try {
+    return attempt();
+  } catch (const std::bad_alloc&) {
+    return Refusal::system;
+  }
+}
 
 }  // namespace allocator::core

@@ -13,8 +13,24 @@ namespace allocator::core {
 /// smaller than a cell, so at most one starts in each. A slab is entered in all its cells, and a
 /// single block in its first.
 class AddressMap {
+  using Cell = std::atomic<Span*>;
+
  public:
   static constexpr size_t kCell = kLargestSmall;
+
+  /// One table, made before it is known which addresses will need it. False if that failed.
+  class SpareLeaf {
+   public:
+    SpareLeaf() noexcept;
+    SpareLeaf(const SpareLeaf&) = delete;
+    ~SpareLeaf();
+    explicit operator bool() const noexcept { return cells_ != nullptr; }
+    /// Does what prepare() does for one address, but cannot fail.
+    void use_for(uintptr_t address) noexcept;
+
+   private:
+    Cell* cells_;
+  };
 
   /// Null for memory that no arena has handed out.
   static Span* find(uintptr_t address) noexcept {
@@ -35,8 +51,8 @@ class AddressMap {
   }
 
  private:
-  using Cell = std::atomic<Span*>;
   static constexpr size_t kLeafSpan = 4 * GiB;
+  static constexpr size_t kLeafBytes = kLeafSpan / kCell * sizeof(Cell);
 
   static inline std::atomic<Cell*> leaves_[kAddressSpace / kLeafSpan];
 };

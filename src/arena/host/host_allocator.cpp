@@ -1,8 +1,9 @@
 #include "arena/host/host_allocator.hpp"
 
 #include <algorithm>
-#include <new>
+#include <utility>
 
+#include "arena/host/address_map.hpp"
 #include "base/sanitizers.hpp"
 
 namespace allocator::core {
@@ -17,7 +18,7 @@ HostAllocator::HostAllocator(Arena* arena, ArenaState& state, bool debug, double
     : arena_(arena),
       state_(state),
       heap_(state.heap),
-      blocks_(arena, heap_),
+      blocks_(arena, heap_, state.backend),
       debugger_(debug ? std::make_unique<Debugger>(blocks_, state.faults) : nullptr),
       caching_(!debug && ThreadCaches::are_supported()),
       idle_delay_(idle_delay) {}
@@ -48,23 +49,20 @@ Result<Allocation> HostAllocator::allocate(const Request& request) {
   ALLOCATOR_ASSERT(!block.slot.record->is_live());
   *block.slot.record = Record::live(request.client, request.size);
   asan::unpoison({address, address + request.size});
-  return Allocation{address, block.zeros};
+  return Allocation{address, block.zeros, block.is_probe};
 }
 
 /// Tries with more and more effort. A refusal leaves nothing idle in the arena.
 Result<FreeBlock> HostAllocator::take(const Request& request, unsigned shard) {
-  const auto attempt = [&](Effort effort) -> Result<FreeBlock> {
-    try {
-      return blocks_.take(request, effort, shard);
-    } catch (const std::bad_alloc&) {  // There was no memory for our own tables.
-      return Refusal::system;
-    }
+  const auto attempt = [&](Effort effort) {
+    return or_refusal([&] { return blocks_.take(request, effort, shard); });
   };
   Result<FreeBlock> block = attempt(Effort::reuse);
   if (block) return block;
   if (has_cached_ && flushing_.has_credit()) flushing_.spend([&] { flush_caches(); });
-  if (purges_left_ != 0 && is_fragmented() && decommitting_.has_credit())
-    decommitting_.spend([&] { heap_.decommit_holes(false); });
+  decommit_fragments_in_budget();
+  if (request.client != Client::direct)
+    system_malloc_.note_growth(heap_.pages().reserved_bytes() + request.size);
   if ((block = attempt(Effort::grow))) return block;
   release_idle();
   if ((block = attempt(Effort::grow))) return block;
@@ -84,14 +82,19 @@ std::optional<LiveBlock> HostAllocator::free(uintptr_t address, Stream) noexcept
   asan::poison({address, address + block.size});
   *entry.record = Record::free();
   purges_left_ = 2;
-  if (debugger_ != nullptr) {
-    debugger_->hold(address);
-  } else if (size_class != kUncached && cache != nullptr) {
+  if (block.client != Client::direct) system_malloc_.note_free(block.size);
+  if (size_class != kUncached && cache != nullptr) {
     cache->keep(size_class, {address, entry.record}, blocks_);
     has_cached_ = true;
+    return block;
+  }
+  if (entry.span->kind != nullptr) blocks_.large().reset_pages(*entry.span);
+  if (debugger_ != nullptr) {
+    debugger_->hold(address);
   } else {
     blocks_.give_back(address);
     if (heap_.pages().has_too_much_idle()) heap_.release_idle(false);
+    if (std::exchange(has_purge_left_regions_, false)) heap_.release_idle(true);
   }
   return block;
 }
@@ -125,14 +128,18 @@ std::optional<uintptr_t> HostAllocator::resize(uintptr_t address, const Request&
 
 bool HostAllocator::resize_range(Span& span, const Request& request) {
   if (span.address % request.alignment != 0 || request.size < AddressMap::kCell) return false;
-  try {
-    const Refusal refusal = blocks_.resize(span, request).refusal();
-    if (refusal != Refusal::limit) return refusal == Refusal::none;
-    release_idle();
-    return static_cast<bool>(blocks_.resize(span, request));
-  } catch (const std::bad_alloc&) {  // There was no memory for our own tables.
-    return false;
-  }
+  const Refusal refusal = blocks_.resize(span, request);
+  // A mapping that the system refuses to grow may need the addresses that idle regions hold.
+  if (refusal != Refusal::limit && (refusal != Refusal::system || span.range != nullptr))
+    return refusal == Refusal::none;
+  release_idle();
+  return blocks_.resize(span, request) == Refusal::none;
+}
+
+void HostAllocator::expect_dense_use(uintptr_t address) noexcept {
+  const Entry entry = look_up(address);
+  if (entry.record != nullptr && entry.span->kind != nullptr)
+    blocks_.large().advise_huge_pages(*entry.span);
 }
 
 HostAllocator::Entry HostAllocator::look_up(uintptr_t address) const noexcept {
@@ -152,6 +159,7 @@ void HostAllocator::release_idle() noexcept {
   if (debugger_ != nullptr) debugger_->hold_at_most(0);
   heap_.release_idle(false);
   heap_.decommit_holes(false);
+  decommit_fine_pages();
   purges_left_ = 0;
 }
 
@@ -177,20 +185,85 @@ double HostAllocator::purge(double now) noexcept {
   const double period = std::max(idle_delay_ / 2, 0.001);
   if (now >= last_purge_ + period) {
     last_purge_ = now;
-    flush_caches();
-    if (is_fragmented()) heap_.decommit_holes(true);
-    heap_.release_idle(true);
+    if (may_call_malloc_in_purge()) {
+      flush_caches();
+      decommit_fragments(true);
+      heap_.release_idle(true);
+    } else {
+      heap_.pages().release_idle(true);
+      has_purge_left_regions_ = true;
+    }
     purges_left_ = std::max(purges_left_ - 1, 0);
     is_purge_scheduled_ = purges_left_ != 0 || heap_.pages().idle_bytes() != 0;
   }
-  return is_purge_scheduled_ ? last_purge_ + period : INFINITY;
+  if (!is_purge_scheduled_) return INFINITY;
+  relieve_pressure(now);
+  return std::min(last_purge_ + period, now + pressure_.seconds_to_next_sample());
 }
 
-/// Whether used pages have so much free space that it is worth decommitting it unasked.
-bool HostAllocator::is_fragmented() const noexcept {
+/// glibc reserves 64 MiB of addresses for each thread that calls malloc or free. Under `ulimit -v`
+/// the purge thread must not take those from the program, so it releases only idle pages. The next
+/// free removes the regions that this leaves empty.
+bool HostAllocator::may_call_malloc_in_purge() const noexcept {
+  return !heap_.pages().are_addresses_scarce();
+}
+
+/// Gives back what would otherwise add to the peak of the process, or of its cgroup.
+void HostAllocator::relieve_pressure(double now) noexcept {
+  Pages& pages = heap_.pages();
+  size_t least_idle = pages.take_least_idle_bytes();
+  if (pressure_.sample() && may_call_malloc_in_purge()) {
+    // What the caches and fragments hold counts as used, but the process does not need it.
+    const size_t idle = pages.idle_bytes();
+    if (has_cached_ && flushing_.has_credit()) flushing_.spend([&] { flush_caches(); });
+    least_idle += saturating_subtract(pages.idle_bytes(), idle);
+    decommit_fragments_in_budget();
+  }
+  if (const size_t excess = pressure_.excess(least_idle, pages.reserved_bytes(), now)) {
+    pages.release_some(excess);
+    pressure_.note_release(pages.reserved_bytes());
+  }
+}
+
+/// Decommits the free space within used pages, where there is enough to be worth it unasked.
+void HostAllocator::decommit_fragments(bool only_aged) noexcept {
+  if (are_fine_pages_fragmented()) decommit_fine_pages();
+  decommit_holes(only_aged);
+}
+
+void HostAllocator::decommit_fragments_in_budget() noexcept {
+  if (are_fine_pages_fragmented() && decommitting_fine_.has_credit())
+    decommitting_fine_.spend([&] { decommit_fine_pages(); });
+  if (purges_left_ == 0 || !are_pages_fragmented()) return;
+  // In a loop the same holes would be decommitted and faulted in again at every step.
+  constexpr double kFaultSecondsPerByte = 0.5e-3 / MiB;
+  decommitting_holes_.charge(kFaultSecondsPerByte * heap_.pages().take_needless_decommits());
+  if (decommitting_holes_.has_credit()) decommitting_holes_.spend([&] { decommit_holes(false); });
+}
+
+void HostAllocator::decommit_fine_pages() noexcept {
+  blocks_.slabs().decommit();
+  blocks_.large().decommit_fine_holes();
+}
+
+/// Huge pages are broken up only if that is still needed after the others.
+void HostAllocator::decommit_holes(bool only_aged) noexcept {
+  if (are_pages_fragmented())
+    heap_.decommit_holes(only_aged, [](const Region& region) { return !region.huge_pages; });
+  if (are_pages_fragmented()) heap_.decommit_holes(only_aged);
+}
+
+bool HostAllocator::are_pages_fragmented() const noexcept {
   const size_t used = heap_.pages().reserved_bytes() - heap_.pages().idle_bytes();
-  const auto live = static_cast<size_t>(std::max<int64_t>(state_.statistics.live_bytes(), 0));
-  return used > live + live / 4 + 16 * MiB;
+  return used > live_bytes() + live_bytes() / 8 + 12 * MiB;
+}
+
+bool HostAllocator::are_fine_pages_fragmented() const noexcept {
+  return blocks_.freed_fine_bytes() > live_bytes() / 16 + 2 * MiB;
+}
+
+size_t HostAllocator::live_bytes() const noexcept {
+  return static_cast<size_t>(std::max<int64_t>(state_.statistics.live_bytes(), 0));
 }
 
 /// Also brings the arena's live bytes up to date with the thread's, which keeps the peak exact.
@@ -246,7 +319,7 @@ bool HostAllocator::close() noexcept {
 /// the parent of a pre-fork server may never call again to give them back.
 void HostAllocator::before_fork() noexcept {
   pause_and_flush_caches();
-  if (is_fragmented()) heap_.decommit_holes(false);
+  decommit_fragments(false);
   is_purge_scheduled_ = false;
   purges_left_ = 0;
   heap_.release_idle(false);

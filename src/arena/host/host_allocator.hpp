@@ -5,6 +5,8 @@
 #include "arena/common/block_allocator.hpp"
 #include "arena/host/blocks.hpp"
 #include "arena/host/debugger.hpp"
+#include "arena/host/memory_pressure.hpp"
+#include "arena/host/system_malloc.hpp"
 #include "arena/host/thread_caches.hpp"
 #include "base/time_budget.hpp"
 
@@ -21,6 +23,7 @@ class HostAllocator final : public BlockAllocator {
   std::optional<LiveBlock> free(uintptr_t address, Stream) noexcept override;
   std::optional<LiveBlock> find(uintptr_t address) noexcept override;
   std::optional<uintptr_t> resize(uintptr_t address, const Request& request) override;
+  void expect_dense_use(uintptr_t address) noexcept override;
 
   void release_idle() noexcept override;
   double idle_delay() const noexcept override { return idle_delay_; }
@@ -54,7 +57,15 @@ class HostAllocator final : public BlockAllocator {
   ThreadCache* own_cache(bool create) noexcept;
   void flush(ThreadCache& cache) noexcept;
   void pause_and_flush_caches() noexcept;
-  bool is_fragmented() const noexcept;
+  void decommit_fragments(bool only_aged) noexcept;
+  void decommit_fragments_in_budget() noexcept;
+  void decommit_fine_pages() noexcept;
+  void decommit_holes(bool only_aged) noexcept;
+  void relieve_pressure(double now) noexcept;
+  bool may_call_malloc_in_purge() const noexcept;
+  bool are_pages_fragmented() const noexcept;
+  bool are_fine_pages_fragmented() const noexcept;
+  size_t live_bytes() const noexcept;
 
   Arena* const arena_;
   ArenaState& state_;
@@ -67,10 +78,14 @@ class HostAllocator final : public BlockAllocator {
   bool has_cached_ = false;
   /// Caches are flushed before the arena grows, unless they refill so fast that they are needed.
   TimeBudget flushing_{0.01, 0.005};
-  TimeBudget decommitting_{0.01, 0.05};
+  TimeBudget decommitting_fine_{0.02, 0.05};
+  TimeBudget decommitting_holes_{0.005, 0.02};
 
+  SystemMalloc system_malloc_;
+  MemoryPressure pressure_{host::tightest_cgroup()};
   double idle_delay_;
   bool is_purge_scheduled_ = false;
+  bool has_purge_left_regions_ = false;
   double last_purge_ = 0;
   /// The holes that frees have left are old enough to decommit after this many more purges.
   int purges_left_ = 0;

@@ -14,14 +14,14 @@
 namespace allocator::core {
 
 void PurgeThread::wake() noexcept {
-  const std::lock_guard<std::mutex> control(control_);
+  const std::lock_guard<Mutex> control(control_);
   if (notify()) return;
   join();
   start();
 }
 
 void PurgeThread::remind() noexcept {
-  const std::lock_guard<std::mutex> control(control_);
+  const std::lock_guard<Mutex> control(control_);
   notify();
 }
 

@@ -7,6 +7,7 @@
 #include <condition_variable>
 #include <mutex>
 
+#include "base/lock.hpp"
 #include "base/time_budget.hpp"
 
 namespace allocator::core {
@@ -49,7 +50,7 @@ class PurgeThread {
   const Work work_;
 
   /// This guards starting and joining. The thread itself never takes it.
-  std::mutex control_;
+  Mutex control_;
   pthread_t thread_{};
   bool joinable_ = false;
 

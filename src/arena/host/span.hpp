@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "arena/common/client.hpp"
+#include "arena/host/density.hpp"
 #include "arena/host/size_classes.hpp"
 
 namespace allocator::core {
@@ -56,16 +57,25 @@ struct alignas(64) Span {
   uint32_t size_class;
   Record only_record;
   size_t uncached_size;
-  Range* range;
+  Range* range;  ///< Null for a block that has a mapping of its own.
 
-  // Only slabs use the rest. These fields change while other threads read the line above.
+  // Only slabs use the next group. These fields change while other threads read the line above.
   alignas(64) Span* previous;
   Span* next;
   uint32_t first_free;
   uint32_t taken;
   uint32_t shard;
+  uint32_t freed;  ///< The free slots that Slabs::decommit() has not seen.
+
+  // Only LargeBlocks uses the last group.
+  DensityTracker::Kind* kind;  ///< Null if the block is too small to have one.
+  Trust trust;
+  bool wants_small_pages;
+  /// Its pages were advised to be huge, unlike the rest of its region.
+  bool has_huge_advice;
 
   bool is_slab() const noexcept { return size_class < kSmallClasses; }
+  bool is_probe() const noexcept { return kind != nullptr && trust == Trust::probe; }
 
   /// Whether a block starts at `block`. If so, `record` is its record.
   bool find_record(uintptr_t block, Record*& record) const noexcept {

@@ -61,7 +61,7 @@ void ThreadCache::refill(unsigned size_class, Blocks& blocks) noexcept {
   Bin& bin = bins_[size_class];
   Slot* const first = bin.top;
   while (bin.top < bin.bottom + kDepth / 2) {
-    const Slot slot = blocks.take_spare(size_class, shard_);
+    const Slot slot = blocks.slabs().take(size_class, shard_);
     if (slot.record == nullptr) break;
     bin.push(slot);
   }

@@ -29,7 +29,7 @@ ThreadCache* ThreadCaches::add(Arena* arena) noexcept {
   if (!has_exit_key || pthread_setspecific(exit_key, &exit_key) != 0) return nullptr;
   try {
     caches_.reserve(caches_.size() + 1);
-    auto* cache = new ThreadCache(arena, added_++ % Blocks::kShards);
+    auto* cache = new ThreadCache(arena, added_++ % Slabs::kShards);
     caches_.push_back(cache);
     cache->next_of_thread_ = ThreadCache::first_of_thread_;
     return ThreadCache::first_of_thread_ = cache;

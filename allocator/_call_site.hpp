@@ -16,6 +16,7 @@
 #undef Py_BUILD_CORE
 
 #include <algorithm>
+#include <cstdint>
 #include <cstdio>
 #include <string_view>
 
@@ -28,6 +29,17 @@ inline _PyInterpreterFrame* innermost_frame() {
   return thread->current_frame;
 #else
   return thread->cframe->current_frame;
+#endif
+}
+
+/// Gives the address of the instruction that the innermost frame is running, or zero.
+inline uintptr_t identify() {
+  const _PyInterpreterFrame* frame = innermost_frame();
+  if (frame == nullptr) return 0;
+#if PY_VERSION_HEX >= 0x030d0000
+  return reinterpret_cast<uintptr_t>(frame->instr_ptr);
+#else
+  return reinterpret_cast<uintptr_t>(frame->prev_instr);
 #endif
 }
 

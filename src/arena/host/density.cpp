@@ -1,0 +1,103 @@
+#include "arena/host/density.hpp"
+
+#include <algorithm>
+
+#include "base/assert.hpp"
+#include "base/sanitizers.hpp"
+#include "device/host_pages.hpp"
+
+namespace allocator::core {
+namespace {
+
+/// Estimates how many of the pages hold only zeros.
+size_t count_zero_pages(Interval pages, size_t page_size) {
+  constexpr size_t kSamples = 16;
+  const size_t count = pages.size() / page_size;
+  size_t zero = 0;
+  // Steps of the golden ratio spread evenly, and cannot fall in with the rows of an array.
+  for (uint32_t i = 0, place = 0; i < kSamples; ++i) {
+    const uintptr_t page = pages.begin + (count * (place += 0x9e3779b9) >> 32) * page_size;
+    asan::unpoison({page, page + page_size});
+    zero += host::holds_only_zeros({page, page + page_size});
+    asan::poison({page, page + page_size});
+  }
+  return zero * count / kSamples;
+}
+
+}  // namespace
+
+Density measure_density(Interval block, bool zeroed) noexcept {
+  const size_t page_size = host::page_size();
+  const Interval pages = block.inward(page_size);
+  const size_t count = pages.size() / page_size;
+  if (count == 0) return Density::dense;
+  size_t unwritten = 0;
+  host::for_each_page(
+      pages, [&](Interval, bool is_resident) { return (unwritten += !is_resident) <= count / 2; });
+  if (zeroed && unwritten <= count / 2)
+    unwritten = std::max(unwritten, count_zero_pages(pages, page_size));
+  if (unwritten > count / 2) return Density::sparse;
+  return unwritten > count / 8 ? Density::partial : Density::dense;
+}
+
+DensityTracker::Kind& DensityTracker::kind_of(const Request& request) {
+  constexpr size_t kMostKinds = 16384;
+  const bool is_large = request.size >= kAlwaysFresh;
+  const CallSite call_site = call_site_.load(std::memory_order_relaxed);
+  const auto key_for = [&](uint64_t site) {
+    // The sizes at one site vary with the program's input, so they are grouped more widely: up to
+    // 512 KiB, up to 4 MiB, up to kAlwaysFresh, and the rest.
+    const uint64_t order = floor_log2(request.size);
+    const uint64_t sizes = site == 0 ? order : (std::clamp<uint64_t>(order, 16, 25) - 16) / 3;
+    static_assert(kMostClients <= 256 && kAlwaysFresh == 1 << 25);
+    return site << 16 | static_cast<uint64_t>(request.client) << 8 | sizes << 1 | request.zeroed;
+  };
+  uint64_t key = key_for(call_site != nullptr ? call_site() : 0);
+  if (kinds_.size() >= kMostKinds && kinds_.count(key) == 0) key = key_for(0);
+  Kind& kind = kinds_[key];
+  kind.is_zeroed = request.zeroed;
+  kind.is_large = is_large;
+  return kind;
+}
+
+bool DensityTracker::may_trust(Kind& kind, size_t size) noexcept {
+  if (!may_grow(kind, size, size) || kind.probes_due != 0) return false;
+  if (kind.suspect.empty()) return true;
+  // While a sparse block of this kind lives, the next one may be as sparse.
+  if (measure_density(kind.suspect, false) != Density::dense) return false;
+  kind.suspect = {};
+  return true;
+}
+
+bool DensityTracker::may_grow(const Kind& kind, size_t added, size_t size) noexcept {
+  return kind.credit > 0 && static_cast<size_t>(kind.credit) + size / 4 >= added;
+}
+
+void DensityTracker::count_take(Kind& kind, Interval block, Trust trust) noexcept {
+  const bool is_trusted = trust == Trust::credit;
+  kind.peak = std::max(kind.peak, kind.live += block.size());
+  if (is_trusted) kind.credit -= static_cast<int64_t>(block.size());
+  if (!kind.is_large) return;
+  if (!is_trusted) {
+    // A kind that keeps running out of credit may be earning it with dense blocks and spending it
+    // on sparse ones. It gets more probes in a row each time, until one of them is a sparse block.
+    constexpr uint8_t kMostRelapses = 8;
+    if (kind.probes_due != 0) --kind.probes_due;
+    if (kind.was_trusted) kind.probes_due = kind.relapses += kind.relapses < kMostRelapses;
+    if (kind.suspect.empty()) kind.suspect = block;
+  }
+  kind.was_trusted = is_trusted;
+}
+
+void DensityTracker::count_give_back(Kind& kind, Interval block, Trust trust,
+                                     Density density) noexcept {
+  ALLOCATOR_ASSERT(kind.live >= block.size());
+  const auto size = static_cast<int64_t>(block.size());
+  kind.live -= block.size();
+  kind.has_freed = true;
+  if (kind.suspect.begin == block.begin) kind.suspect = {};
+  if (trust == Trust::credit || density == Density::dense)
+    kind.credit = std::min(kind.credit + size, static_cast<int64_t>(kind.peak - kind.live));
+}
+
+}  // namespace allocator::core
