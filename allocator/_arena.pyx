@@ -24,8 +24,8 @@ cdef class Arena:
     """Serves one device's memory to any thread, and holds little more than is live.
 
     `limit` bounds `stats().reserved_bytes`. Idle memory goes back to the system within `idle_delay`
-    seconds, or with None only at `trim()`. Turn `huge_pages` off for large blocks that are only
-    sparsely written. With `debug`, overruns, writes after free and leaks are reported.
+    seconds, or with None only at `trim()`. With `huge_pages`, blocks that are densely written get
+    2 MiB pages. With `debug`, overruns, writes after free and leaks are reported.
 
     On a GPU, `virtual_memory` turns mapping page by page on or off; idle memory stays until it is
     trimmed or needed; and `debug` reports leaks alone.

@@ -5,8 +5,6 @@ import contextlib
 import importlib
 import os
 import sys
-import types
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -60,7 +58,7 @@ def ask_for_warning() -> dict[str, str]:
 
 def start() -> None:
     """Installs the arena. The package's `__init__` runs only if an option needs it."""
-    vars(_frameworks)["warnings"] = types.SimpleNamespace(warn=_warn_without_raising)
+    _frameworks.may_raise_warnings = False
     settings = Settings.from_environment()
     is_debug = os.environ.get("ALLOCATOR_DEBUG") == "1"
     is_watched = is_debug or any(PREFIX + name in os.environ for name in ("TRACE", "REPORT"))
@@ -108,14 +106,6 @@ def unload_hidden_modules(imported: set[str]) -> None:
         # The program's own `import allocator` is then an ordinary one, and the hooks follow it.
         sys.modules.pop("allocator", None)
         vars(allocator)["__getattr__"] = lambda name: getattr(__import__("allocator"), name)
-
-
-def _warn_without_raising(message: str, category: type[Warning], stacklevel: int) -> None:
-    """The program's `-W error` is meant for its own warnings, so ours must not stop it."""
-    try:
-        warnings.warn(message, category, stacklevel + 1)
-    except category:
-        print(message, file=sys.stderr)
 
 
 def _is_imported() -> bool:

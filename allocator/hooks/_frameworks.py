@@ -58,6 +58,9 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 #: For each framework that has been tried: why it was left alone, or None if it is attached.
 outcomes: dict[str, str | None] = {}
 
+#: Under `allocator run`, the program's `-W error` is meant for its own warnings and not for ours.
+may_raise_warnings = True
+
 _awaited: set[str] = set()
 
 
@@ -120,7 +123,12 @@ def _attach(name: str) -> None:
         reason = outcomes[name] = _try_to_attach(name)
     if reason is not None:
         message = f"allocator: {name} keeps its own allocator: {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        try:
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        except RuntimeWarning:
+            if may_raise_warnings:
+                raise
+            print(message, file=sys.stderr)
 
 
 def _try_to_attach(name: str) -> str | None:

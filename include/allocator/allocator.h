@@ -133,7 +133,7 @@ typedef struct allocator_arena_options {
   size_t struct_size;
   uint64_t limit;     /* the most that reserved_bytes may reach */
   double idle_delay;  /* seconds within which idle memory goes back; INFINITY for never */
-  int32_t huge_pages; /* turn off for large blocks that are only sparsely written */
+  int32_t huge_pages; /* whether blocks that are densely written get 2 MiB pages */
   int32_t debug;      /* report overruns, writes after free and leaks; fixed at creation */
   /* An allocator_switch: whether device memory is mapped page by page. By default as the variable
    * ALLOCATOR_VIRTUAL_MEMORY says, or else on for CUDA and off for ROCm. Fixed at creation. */

@@ -17,7 +17,8 @@ struct Patterned {
   size_t size = 0;
   uint64_t seed = 0;
   bool every_byte = false;
-  size_t stride = 16384;
+  /// With none given, half of all blocks are written on every page, and so earn huge pages.
+  size_t stride = 0;
 
   void write() const {
     sample(size, [&](unsigned char& byte, size_t offset) { byte = expected(offset); });
@@ -64,7 +65,8 @@ struct Patterned {
   void sample(size_t count, Visit visit) const {
     auto* bytes = reinterpret_cast<unsigned char*>(address);
     const size_t end = std::min(size, count);
-    for (size_t i = 0; i < end; i += every_byte ? 1 : i < 16384 ? 64 : stride) visit(bytes[i], i);
+    const size_t step = stride != 0 ? stride : seed % 2 != 0 ? 4096 : 16384;
+    for (size_t i = 0; i < end; i += every_byte ? 1 : i < 16384 ? 64 : step) visit(bytes[i], i);
     if (size != 0 && size <= count) visit(bytes[size - 1], size - 1);
   }
 };

@@ -100,7 +100,9 @@ class Model {
 
  private:
   void step() {
-    const size_t size = random_size(random_, random_() % 3 ? 24 : 15);
+    // Where addresses are scarce, the largest blocks get mappings of their own.
+    const bool is_huge = flaw_ == Flaw::scarce_addresses && random_() % 50 == 0;
+    const size_t size = (is_huge ? 30 * MiB : 0) + random_size(random_, random_() % 3 ? 24 : 15);
     const size_t alignment = random_() % 8 ? 64 : size_t{64} << random_() % 16;
     const uint64_t action = random_() % 200;
     if (action == 0) {
@@ -122,7 +124,7 @@ class Model {
 
   void resize(size_t size, size_t alignment) {
     Patterned block = remove_one();
-    if (random_() % 2) size += block.size % (16 * MiB);
+    if (random_() % 2) size += block.size % (flaw_ == Flaw::scarce_addresses ? 48 * MiB : 16 * MiB);
     try {
       block.address = arena_->reallocate(block.address, {size, alignment, client_named("growth")});
     } catch (const Error&) {

@@ -197,7 +197,10 @@ TEST(trim_and_exhaustion_drain_the_cache_of_a_sleeping_thread) {
     arena.set_limit(4 * MiB);
     std::promise<void> cached, wake;
     std::thread sleeper([&] {
-      for (size_t size = 64; size <= 512 * KiB; size *= 2) arena.allocate(size);
+      // The first large block of a kind is not cached.
+      for (size_t size = 64; size <= 512 * KiB; size *= 2) {
+        for (int i = 0; i < 2; ++i) arena.allocate(size);
+      }
       cached.set_value();
       wake.get_future().wait();
     });

@@ -1,6 +1,8 @@
 // failing_calls SUBJECT CALL (once | onward) [unmapped | taken]: runs a job with the Nth call
 // failing, each N in a process of its own, until a run makes fewer calls. Prints how many there
 // were.
+#include <sys/resource.h>
+
 #include <thread>
 
 #include "../native/vendor.hpp"
@@ -41,6 +43,9 @@ allocator_arena* try_to_create(std::string_view subject) {
 
 /// Returns how many calls failed, as the next function does.
 size_t try_an_arena(std::string_view subject) {
+  // Any limit on addresses gives the largest blocks mappings of their own.
+  const rlimit addresses{size_t{1} << 40, size_t{1} << 40};
+  if (subject == "scarce") CHECK(setrlimit(RLIMIT_AS, &addresses) == 0);
   allocator_arena* arena = try_to_create(subject);
   if (arena == nullptr) injection::stop();
   if (arena == nullptr) arena = try_to_create(subject);

@@ -35,6 +35,7 @@ class Job {
     for (size_t i = 40; i < 44; ++i) allocate(i, 30 * MiB, 0, false);  // These run into the limit.
     for (size_t i = 40; i < 44; ++i) free(i);
     allocate(40, 33 * MiB, 0, true);
+    reallocate(40, 36 * MiB);
     allocate(41, 5, 2 * MiB, false);
     succeeded(allocator_arena_check(arena_, 0));
   }
@@ -64,8 +65,15 @@ class Job {
  private:
   /// Frees large blocks between live ones, and asks for what fits in none of the holes.
   void recycle_pages() {
+    // Only huge pages are moved, and blocks earn those by being filled.
+    is_dense_ = true;
+    for (size_t i = 12; i < 16; ++i) allocate(i, 4 * MiB, 0, false);
+    for (size_t i = 12; i < 16; ++i) free(i);
+    is_dense_ = false;
     for (size_t i = 12; i < 18; ++i) allocate(i, 4 * MiB + i * KiB, 0, false);
     for (size_t i = 12; i < 18; i += 2) free(i);
+    allocate(12, 7 * MiB, 0, false);
+    free(12);
     allocate(12, 9 * MiB, 0, true);
     free(12);
     allocator_arena_trim(arena_);
@@ -123,7 +131,7 @@ class Job {
     if (succeeded(call(arena_, size, alignment, stream, &pointer))) {
       blocks_[index] = {allocator::core::as_address(pointer), size, calls_};
       // A wide stride saves page faults, which are most of the cost.
-      blocks_[index].stride = size < 16 * MiB ? 64 * KiB : 1 * MiB;
+      blocks_[index].stride = is_dense_ ? 4 * KiB : size < 16 * MiB ? 64 * KiB : 1 * MiB;
       CHECK(!zeroed || blocks_[index].is_zero());
       blocks_[index].write();
       if (index % 4 == 0) succeeded(allocator_record_stream(arena_, pointer, next_stream()));
@@ -161,6 +169,7 @@ class Job {
 
   allocator_arena* const arena_;
   std::array<Patterned, 44> blocks_;
+  bool is_dense_ = false;
   uint64_t calls_ = 0;
   uint64_t refusals_ = 0;
 };

@@ -50,3 +50,8 @@ def test_the_rest_survives_each_failing_malloc(subject, mode):
 @pytest.mark.parametrize("subject", ["host", "debug", "region", "vendor", "planner"])
 def test_no_failure_leaks_or_touches_what_it_should_not(subject):
     assert calls_made(subject, "any", "once", flavour="address") > 50
+
+
+@pytest.mark.parametrize("call", ["mmap", full("any")])
+def test_the_host_arena_survives_each_failing_call_under_ulimit_v(call):
+    assert calls_made("scarce", call, "once") > 0
