@@ -17,7 +17,7 @@ _FLAGS |= dict.fromkeys(("0", "0.0", "false", "no", "n"), False)
 
 def find_marks(cells: Iterable[str], delimiter: str) -> dict[str, str]:
     """Maps the mark in `2.000` or `2,000` to "." or "", where a file's numbers settle which."""
-    decimal, grouping = set(), set()
+    decimal, grouping = set(), {delimiter}
     for cell in cells:
         if match := re.fullmatch(r"\s*(?:0|\d{4,20})([.,])000\s*", cell):
             decimal.add(match[1])

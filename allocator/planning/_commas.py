@@ -1,20 +1,30 @@
 """Refuses a number such as `1,024` that was left unquoted, and so has split into two cells."""
 
+import contextlib
 import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from allocator.planning._table import REQUIRED, Table
+from allocator.planning._lifetimes import RESERVED_NAMES
+from allocator.planning._table import REQUIRED, Table, fold
 
 _NUMERIC = *REQUIRED, "alignment", "offset", "alias_offset"
 _SPLIT = re.compile(r" *[1-9]\d{0,2},\d{3}(\.0*)?\s*")
 
 
-def refuse_split_numbers(table: Table, lines: Sequence[int]) -> None:
+def may_hold_overflow(name: str, cells: Sequence[str]) -> bool:
+    """Whether an extra column has blanks, and numbers that may have spilled from its left."""
+    if name in RESERVED_NAMES or "" not in cells:
+        return False
+    lengths = {len(whole) for cell in set(cells) if (whole := cell.partition(".")[0]).isdigit()}
+    return lengths == {3} if fold(name) else bool(lengths)
+
+
+def refuse_split_numbers(table: Table, lines: Sequence[int], overflows: Sequence[int]) -> None:
     """`16,128` is usually two cells, so only a leading zero or an extra cell casts doubt on it."""
     names, shortest = table.names, min(table.widths)
-    is_ragged = table.widths != {len(names)}
+    is_ragged = bool(overflows) or table.widths != {len(names)}
     if table.delimiter != "," or not (is_ragged or re.search(rb",0\d\d(?!\d)", table.data)):
         return
     needed = 1 + max(i for i, name in enumerate(names) if name in ("id", *REQUIRED))
@@ -29,7 +39,8 @@ def refuse_split_numbers(table: Table, lines: Sequence[int]) -> None:
         for i, name in enumerate(names) if len(cells) > needed else ():
             if name not in _NUMERIC or not _SPLIT.fullmatch(pair := ",".join(cells[i : i + 2])):
                 continue
-            is_long = len(cells) > shortest and _is_row_if_joined(names, cells, i)
+            spills = any(i < j < len(cells) and cells[j][:1].isdigit() for j in overflows)
+            is_long = (spills or len(cells) > shortest) and _is_row_if_joined(table, cells, i)
             if is_long or (",0" in pair and not is_zero_padded(i + 1)):
                 cause = f"{name} ({pair.strip()!r}) may be one number or two cells"
                 raise table.fail(line, f"{cause}; leave out the comma, or put a space after it")
@@ -40,13 +51,17 @@ def _raw_cells(table: Table, lines: Sequence[int]) -> Iterator[tuple[int, list[s
     texts = itertools.islice(table.lines(), lines[0] - 1 if lines else 0, None)
     for line, following in itertools.pairwise([*lines, 2**62]):
         text = "".join(itertools.islice(texts, following - line))
-        text = re.sub(r'(?<![^, ])("[^"]*")+', '""', text)
+        text = re.sub(r'(?<![^, ])("[^"]*")+', lambda x: re.sub("[,\r\n]", "", x[0]), text)
         yield line, re.split("[\r\n]", text)[0].split(",")
 
 
-def _is_row_if_joined(names: list[str], cells: list[str], i: int) -> bool:
-    """Whether the row would still have a size and a life, with cell `i` joined to the next."""
+def _is_row_if_joined(table: Table, cells: list[str], i: int) -> bool:
+    """Whether the row would be valid too, with cell `i` joined to the next."""
+    row = dict(zip(table.names, cells, strict=False))
+    # In `4,128,64` the size is a multiple of its alignment, which shows that both are in place.
+    with contextlib.suppress(KeyError, ValueError):
+        size, alignment = int(row["size"]), int(row["alignment"])
+        if i + 1 == table.places[-1] and alignment.bit_count() == 1 and size % alignment == 0:
+            return False
     joined = [*cells[:i], cells[i] + cells[i + 1], *cells[i + 2 :]]
-    lower, upper, size = (joined[names.index(name)].strip() for name in REQUIRED)
-    is_backwards = lower.isdecimal() and upper.isdecimal() and float(lower) > float(upper)
-    return all((lower, upper, size)) and not is_backwards
+    return table.is_valid_row([cell.strip(' "') for cell in joined])

@@ -17,7 +17,7 @@ import numpy.typing as npt
 from allocator._files import AnyPath
 from allocator.planning import _cells
 from allocator.planning._columns import Integers
-from allocator.planning._commas import refuse_split_numbers
+from allocator.planning._commas import may_hold_overflow, refuse_split_numbers
 from allocator.planning._escaping import unescape
 from allocator.planning._lifetimes import RESERVED_NAMES, Lifetimes, Origin
 from allocator.planning._table import REQUIRED, Table, fold
@@ -72,7 +72,8 @@ class _Reader:
                 texts = map(unescape if "\t" in "".join(cells) else str.strip, cells)
                 # A trace repeats a few sites on every row, so interning saves most of its memory.
                 self.texts[name] += texts if name == "id" else map(sys.intern, texts)
-        refuse_split_numbers(self.table, self.lines)
+        overflows = [names.index(k) for k, v in self.texts.items() if may_hold_overflow(k, v)]
+        refuse_split_numbers(self.table, self.lines, overflows)
 
     def lifetimes(self, fixed: Integers | None) -> Lifetimes:
         numbers: dict[str, Any] = {key: self.column(key) for key in self.numbers if key in BLANKS}

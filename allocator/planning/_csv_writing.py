@@ -12,11 +12,14 @@ import numpy.typing as npt
 from allocator._files import AnyPath, replacing
 from allocator.planning import _table
 from allocator.planning._columns import to_integers
+from allocator.planning._commas import may_hold_overflow
 from allocator.planning._csv import BLANKS, find_total
 from allocator.planning._escaping import escape, unescape
 from allocator.planning._lifetimes import Lifetimes, require_lifetimes
 
 _ZERO_PADDED = re.compile(r"0\d\d(\.0*)?$")
+#: A spreadsheet may end a row at a carriage return, and a cell at a semicolon or a tab.
+_SEPARATOR = re.compile(r"[\r;]|\t\s*[-=+@]")
 
 
 def write_csv(path: AnyPath, lifetimes: Lifetimes, offsets: npt.ArrayLike | None = None) -> None:
@@ -25,15 +28,15 @@ def write_csv(path: AnyPath, lifetimes: Lifetimes, offsets: npt.ArrayLike | None
     columns = _columns_of(lifetimes, offsets)
     header = [escape(name) for name in columns]
     names = [name for name in ("id", "alias", "gaps", *lifetimes.columns) if name in columns]
-    texts = {name: _escaped(columns[name]) for name in names}
+    texts = {name: _escaped(columns[name], name in ("id", "alias", "site")) for name in names}
     columns |= texts
     for fault in _unreadable(lifetimes, header, texts.values()):
         raise ValueError(f"{fault} would not be read back from a CSV file")
-    # Without quotes, `007` would look like the end of the number before it, and a carriage return
-    # like the end of the row.
-    needs_quotes = any("\r" in "".join(cells) for cells in texts.values()) or any(
-        _ZERO_PADDED.match(cell) for name in names[1:] for cell in set(texts[name])
-    )
+    # Without quotes, `007`, or `500` among blanks, would look like the end of the number before it.
+    needs_quotes = any(_SEPARATOR.search("".join(cells)) for cells in (header, *texts.values()))
+    for name in names[1:]:
+        cells = texts[name]
+        needs_quotes |= may_hold_overflow(name, cells) or any(map(_ZERO_PADDED.match, set(cells)))
     with replacing(path) as file:
         text = io.TextIOWrapper(file, "utf-8", newline="")
         writer = csv.writer(
@@ -64,8 +67,8 @@ def _columns_of(lifetimes: Lifetimes, offsets: npt.ArrayLike | None) -> dict[str
     return {**columns, **lifetimes.columns}
 
 
-def _escaped(cells: Sequence[str]) -> list[str]:
-    return [cell if cell.isalnum() else escape(cell) for cell in cells]
+def _escaped(cells: Sequence[str], is_label: bool) -> list[str]:
+    return [cell if cell.isalnum() else escape(cell, is_label) for cell in cells]
 
 
 def _format_gaps(lifetimes: Lifetimes) -> list[str]:
@@ -86,7 +89,7 @@ def _unreadable(
         if _is_trimmed(name) or "\r" in name or "\n" in name or not _is_unicode(name):
             yield f"the column {name!r:.80}"
     for name in lifetimes.ids:
-        if not name or _is_trimmed(name) or _table.is_comment(name):
+        if not name or _is_trimmed(name):
             yield f"the id {name!r:.80}"
     total = find_total(lifetimes.ids, [lifetimes.lower, lifetimes.upper, lifetimes.size])
     if total is not None:

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from allocator._files import AnyPath
-from allocator.planning._escaping import unescape
+from allocator.planning._cells import read_integer
+from allocator.planning._escaping import COMMENT_STARTS, unescape
 from allocator.planning._native import MOST_BUFFERS
 
 MOST_BYTES, MOST_COLUMNS, LONGEST_HEADER = 2 << 30, 256, 100_000
@@ -28,11 +29,6 @@ def fold(name: str) -> str:
 
 def meaning_of(name: str) -> str:
     return _SYNONYMS.get(fold(name), fold(name))
-
-
-def is_comment(first_cell: str) -> bool:
-    """A hash alone does not make a comment, because `#1` is a common id."""
-    return first_cell.startswith(("# ", "##"))
 
 
 def is_for_later_releases(name: str) -> bool:
@@ -53,13 +49,17 @@ class Table:
         self.file, self.data = str(path), _as_utf8(_read(Path(path)), path)
         self.header_line, self.delimiter, self.header = self._find_header()
         self.names = [meaning_of(name) for name in self.header]
+        #: The places of lower, upper and size in a row.
+        self.places = [self.names.index(name) for name in REQUIRED]
         #: The numbers of cells in the header and in the rows that have been read.
         self.widths = {len(self.header)}
         if _line_ends(self.data) > MOST_BUFFERS:
             _check_rows(self.file, _line_ends(self.data.rstrip()) + 1 - self.header_line)
-        for line, text in enumerate(itertools.islice(self.lines(), self.header_line - 1), 1):
-            if text[0] != "#" and self._count_numbers(_split(text, self.delimiter)) == 3:
-                raise self.fail(line, "this row is above the header; move the header to the top")
+        # Sorting a sheet puts rows right above its header. A blank line sets a title apart.
+        above = self.header_line - 1
+        for text in itertools.islice(self.lines(), max(above - 1, 0), above):
+            if text[0] != "#" and self.is_valid_row(_split(text, self.delimiter)):
+                raise self.fail(above, "this row is above the header; move the header to the top")
 
     def fail(self, line: int, cause: str) -> ValueError:
         return ValueError(f"{self.file}, line {line}: {cause}")
@@ -93,15 +93,20 @@ class Table:
     def _is_buffer(self, line: int, row: list[str]) -> bool:
         """Blank rows and comments are not, but a comment that could be one is refused."""
         first, *others = [cell for cell in map(str.strip, row) if cell] or ["#"]
-        if not is_comment(first):
+        if not first.startswith(COMMENT_STARTS):
             return bool(others) or not first.startswith("#")
-        if self.names[0] not in REQUIRED and self._count_numbers(row) >= 2:
+        has_cells = all(0 < i < len(row) for i in self.places)
+        if has_cells and sum(bool(re.match(r"\s*[-+]?\d", row[i])) for i in self.places) >= 2:
             raise self.fail(line, f"{first!r:.60} may begin a comment or a row; delete it or its #")
         return False
 
-    def _count_numbers(self, row: list[str]) -> int:
-        cells = (cell for name, cell in zip(self.names, row, strict=False) if name in REQUIRED)
-        return sum(re.match(r"\s*[-+]?\d", cell) is not None for cell in cells)
+    def is_valid_row(self, row: list[str]) -> bool:
+        """Whether the cells give a life and a size above zero."""
+        with contextlib.suppress(IndexError, ValueError):
+            marks = {".": "", ",": ""}
+            lower, upper, size = (read_integer(row[i], None, marks, True) for i in self.places)
+            return lower <= upper and size > 0
+        return False
 
     def _find_header(self) -> tuple[int, str, list[str]]:
         """Takes the line and the delimiter that give most of the required columns."""
@@ -156,7 +161,10 @@ def _check_rows(file: str, count: int) -> None:
 
 def _as_utf8(data: bytes, path: AnyPath) -> bytes:
     """Spreadsheets on Windows save UTF-16 or Windows-1252, unless they are asked for UTF-8."""
-    for encoding in json.detect_encoding(data), "cp1252":
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise ValueError(f"{path} is a workbook or an archive; save it as plain CSV")
+    detected = json.detect_encoding(data)
+    for encoding in (detected, "cp1252") if detected == "utf-8" else (detected,):
         with contextlib.suppress(UnicodeError):
             return data.decode(encoding).encode()
     raise ValueError(f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252")

@@ -105,7 +105,7 @@ void Recorder::add_site() {
   const size_t start = site.find_first_not_of(' ');
   const bool is_formula =
       start != site.npos && std::string_view("=+-@").find(site[start]) != site.npos;
-  if (!is_formula && site.find(',') == site.npos && site.find('"') == site.npos) {
+  if (!is_formula && site.find_first_of(",;\"") == site.npos) {
     row_ += site;
     return;
   }

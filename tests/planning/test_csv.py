@@ -42,9 +42,17 @@ def test_the_encodings_that_spreadsheets_save(read, encoding):
     assert contents(read(PLAIN, encoding)) == contents(read(PLAIN))
 
 
-def test_a_file_that_is_not_text_is_refused(read):
-    with pytest.raises(ValueError, match="is not text in UTF-8"):
-        read("lower,upper,size\n0,1,\x81\n", "latin-1")
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ("lower,upper,size\n0,1,\x81\n", "is not text in UTF-8"),
+        ("\xef\xbb\xbfid,lower,upper,size\n\xe9,0,1,8\n", "is not text in UTF-8"),
+        *((start + PLAIN, "save it as plain CSV") for start in ("PK\3\4", "\x1f\x8b")),
+    ],
+)
+def test_a_file_that_is_not_text_is_refused(read, data, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(data, "latin-1")
 
 
 @pytest.mark.parametrize(
@@ -57,6 +65,10 @@ def test_a_file_that_is_not_text_is_refused(read):
         PLAIN.replace("\n", ",,\n"),
         "# columns: id, lower, upper, size\n" + PLAIN + "# saved on May 3, 2026\n# a, b, c, d",
         "# " + PLAIN,
+        "batch,32,128,768\n\n" + PLAIN,
+        "Exported,14/10/2026,12:30,3 buffers\n" + PLAIN,
+        "run,2026,10,14\n" + PLAIN,
+        PLAIN + "# layers 1, 2, 3\n",
         "buffer,start,end,size\nconv 1,0,2,1024\nrelu é,2,4,2048000\n",
         PLAIN.replace("1024", "1024.0").replace("2048000", "2.048e6").replace(",3,", ",+3,"),
         PLAIN.replace("1024", '"1,024"').replace("2048000", "2 048 000"),
@@ -80,7 +92,7 @@ def with_text(name="c", columns=None):
 @pytest.mark.parametrize(
     "lifetimes",
     [
-        *map(with_text, ["", "a ", "'=a\t", "# a", "Total", "a\n1,2,3", "\udc80", "x" * 131_073]),
+        *map(with_text, ["", "a ", "'=a\t", "# a ", "Total", "a\n1,2,3", "\udc80", "x" * 131_073]),
         *(with_text(columns={name: "xyz"}) for name in (" a", "a\nb", "\udc80", "x" * 100_000)),
         with_text(columns={"note": ["", "", "x\nb,2,5,8"]}),
         with_text(columns={f"c{number}": "xyz" for number in range(253)}),
@@ -92,7 +104,7 @@ def test_what_could_not_be_read_back_is_not_written(tmp_path, lifetimes):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("cell", ["007", "012.0", "a\rb", "a\n# end"])
+@pytest.mark.parametrize("cell", ["007", "012.0", "a\rb", "a\n# end", "# 3", "-007"])
 def test_awkward_text_is_read_back(tmp_path, cell):
     lifetimes = with_text(columns={"note": [cell] * 3})
     planning.write_csv(tmp_path / "t.csv", lifetimes)
@@ -116,6 +128,22 @@ def test_no_text_is_written_as_a_formula_and_all_is_read_back(tmp_path, text):
     with (tmp_path / "t.csv").open(newline="") as file:
         cells = [cell for row in csv.reader(file) for cell in row]
     assert [cell for cell in cells if cell.startswith(tuple("=+-@\t\r"))] == ["-9", "-1"]
+    assert contents(planning.read_csv(tmp_path / "t.csv")) == contents(lifetimes)
+
+
+@pytest.mark.parametrize("label", ["# 3", "##3", "-5", "-007"])
+def test_an_id_or_a_site_stays_text(tmp_path, label):
+    lifetimes = with_text(label, {"site": [label] * 3})
+    planning.write_csv(tmp_path / "t.csv", lifetimes)
+    assert (tmp_path / "t.csv").read_text().endswith(f"'{label}\t,0,2,16,'{label}\t\n")
+    assert contents(planning.read_csv(tmp_path / "t.csv")) == contents(lifetimes)
+
+
+@pytest.mark.parametrize("cell", ["a;=1+1", "a\t=1+1", "500"])
+def test_text_that_could_be_split_or_joined_is_quoted(tmp_path, cell):
+    lifetimes = with_text(columns={"note": ["", "", cell]})
+    planning.write_csv(tmp_path / "t.csv", lifetimes)
+    assert f'"{cell}"' in (tmp_path / "t.csv").read_text()
     assert contents(planning.read_csv(tmp_path / "t.csv")) == contents(lifetimes)
 
 
@@ -151,7 +179,8 @@ def test_an_unquoted_number_does_not_spill_into_an_optional_column(read, extra, 
         ("x,0,1,2.000", "y,0.000,1,1.048.576", "is ambiguous"),
         ("x,0,1,2.000", 'y,0,1,"1024,000"', "is ambiguous"),
         ('x,0,1,"2,000"', "y,0,1,1024.000", 2000),
-        ('x,0,1,"2,000"', 'y,0,1,"1024,000"', 2),
+        ('x,0,1,"2,000"', 'y,0,1,"1024,000"', "is ambiguous"),
+        ('x,0,1,"2,000"', 'y,"0,000",1,8', "is ambiguous"),
         ("x,0,1,2_000", "y,0,1,4KiB", 2000),
         ("x,0,1,1,500", "y,0,1,8,64", "may be one number"),
         ("x,0,1,500,8", "y,0,1,8,64", "may be one number"),
@@ -171,6 +200,28 @@ def test_the_order_of_the_rows_changes_nothing(read, row, other, outcome, is_fir
     else:
         with pytest.raises(ValueError, match=f"line {rows.index(row) + 2}: .*{outcome}"):
             read(text)
+
+
+@pytest.mark.parametrize(
+    ("extra", "rest"),
+    [
+        ("offset", "\nb,1,4,128,0"),
+        ("alignment", "\nb,1,4,128,64"),
+        ("note", "\nb,1,4,128,weights\nc,5,100,8,x"),
+        ("hint", ",\nb,1,4,128,256\nc,1,4,8,7"),
+    ],
+)
+def test_an_optional_last_cell_may_be_left_out(read, extra, rest):
+    assert read(f"id,lower,upper,size,{extra}\na,0,3,16{rest}\n").size[1] == 128
+
+
+@pytest.mark.parametrize(
+    ("extra", "rows"),
+    [("", "b,1,4,1,500"), ("", "b,0,1,500,16"), ("note", "b,1,4,1,500\nc,1,4,8,hello")],
+)
+def test_a_split_number_is_found_among_rows_that_end_in_a_comma(read, extra, rows):
+    with pytest.raises(ValueError, match=r"line 3: \w+ \('1,500'\) may be one number"):
+        read(f"id,lower,upper,size,{extra}\na,0,3,16,\n{rows}\n")
 
 
 def test_a_split_number_is_found_after_a_cell_of_several_lines(read):
