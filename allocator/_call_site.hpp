@@ -32,15 +32,19 @@ inline _PyInterpreterFrame* innermost_frame() {
 #endif
 }
 
-/// Gives the address of the instruction that the innermost frame is running, or zero.
+/// Hashes the instructions that the innermost frames are running, or gives zero if there is none.
+/// It takes three frames, because programs often allocate through a helper or two.
 inline uintptr_t identify() {
+  uintptr_t hash = 0;
   const _PyInterpreterFrame* frame = innermost_frame();
-  if (frame == nullptr) return 0;
+  for (int depth = 0; depth < 3 && frame != nullptr; ++depth, frame = frame->previous) {
 #if PY_VERSION_HEX >= 0x030d0000
-  return reinterpret_cast<uintptr_t>(frame->instr_ptr);
+    hash = 31 * hash + reinterpret_cast<uintptr_t>(frame->instr_ptr);
 #else
-  return reinterpret_cast<uintptr_t>(frame->prev_instr);
+    hash = 31 * hash + reinterpret_cast<uintptr_t>(frame->prev_instr);
 #endif
+  }
+  return hash;
 }
 
 inline PyCodeObject* code_of(_PyInterpreterFrame* frame) {

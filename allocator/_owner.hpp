@@ -15,7 +15,7 @@ using Owner = std::shared_ptr<void>;
 inline Owner own_block(allocator_arena* arena, void* block) {
   allocator_arena_retain(arena);
   return Owner(block, [arena](void* owned) {
-    // A GPU's arena may be waiting for work, such as a host function, that needs the GIL.
+    // The last free ends a GPU's arena, which then waits for work that may need the GIL.
     const bool yields =
         allocator_arena_device(arena) != ALLOCATOR_CPU && Py_IsInitialized() && PyGILState_Check();
     PyThreadState* const thread = yields ? PyEval_SaveThread() : nullptr;

@@ -49,13 +49,13 @@ class ImportWatcher:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
-                    loader: Any = _TellingLoader(spec, self._imported, self._around)
+                    loader: Any = _WatchedLoader(spec, self._imported, self._around)
                     spec.loader = loader
                 return spec
         return None
 
 
-class _TellingLoader:
+class _WatchedLoader:
     def __init__(self, spec: ModuleSpec, imported: Callable[[str], None], around: Around) -> None:
         self._around = around
         self._spec = spec

@@ -7,7 +7,7 @@ from allocator.hooks import _native
 PREFIX = "allocator: out of memory: "
 
 # In a few places, such as `resize` and the work space of a sort, NumPy has its own fixed words.
-# Those are taken for ours once the process has had such a refusal.
+# We count such an error as ours only once the arena has refused NumPy in one of those places.
 _NUMPYS_WORDS = ("", "cannot allocate memory for array")
 
 

@@ -102,7 +102,7 @@ uintptr_t Arena::allocate(const Request& request) {
 
 uintptr_t Arena::reallocate(uintptr_t address, const Request& request) {
   if (address == 0 || address == empty_block_) return allocate(request);
-  uintptr_t copy = empty_block_;
+  Allocation copy{empty_block_};
   size_t kept;
   {
     const CallGuard guard(*this);
@@ -120,14 +120,18 @@ uintptr_t Arena::reallocate(uintptr_t address, const Request& request) {
       return *resized;
     }
     kept = std::min(request.size, old->size);
-    if (kept != 0) copy = take(request).address;
+    Request larger = request;
+    larger.is_growth = request.size > old->size;
+    if (kept != 0) copy = take(larger);
   }
   if (kept != 0) {
-    fill_or_free(copy, request.stream,
-                 [&](Stream stream) { backend_->copy(copy, address, kept, stream); });
+    fill_or_free(copy.address, request.stream, [&](Stream stream) {
+      copy.may_be_sparse ? backend_->copy_sparse(copy.address, address, kept, stream)
+                         : backend_->copy(copy.address, address, kept, stream);
+    });
   }
   free(address, request.stream);
-  return copy;
+  return copy.address;
 }
 
 void Arena::free(uintptr_t address, Stream stream) noexcept {
@@ -238,7 +242,7 @@ allocator_arena_options Arena::options() {
 void Arena::set_limit(size_t limit) {
   const std::lock_guard<Lock> guard(state_.lock);
   Pages& pages = state_.heap.pages();
-  if (pages.reserved_bytes() > limit) blocks_->release_idle();
+  if (pages.reserved_bytes() > limit) blocks_->release_down_to(limit);
   if (pages.reserved_bytes() > limit) {
     throw Error(ALLOCATOR_OUT_OF_MEMORY, device_name(device_) + " cannot lower its limit to " +
                                              format_size(limit) + ": " + describe_usage());

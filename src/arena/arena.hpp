@@ -7,6 +7,7 @@
 #include "arena/common/block_allocator.hpp"
 #include "arena/host/address_map.hpp"
 #include "arena/host/thread_cache.hpp"
+#include "base/aligned.hpp"
 #include "device/backend.hpp"
 
 namespace allocator::core {
@@ -16,7 +17,7 @@ namespace allocator::core {
 ///
 /// allocator.h states the contracts; failures are thrown as Error. An arena ends itself once it has
 /// no references and no live blocks.
-class Arena {
+class Arena : public CacheAligned {
  public:
   /// Unless `given` is empty, it is all the memory that the arena serves.
   static Arena* create(Device device, const allocator_arena_options& options,
@@ -58,6 +59,8 @@ class Arena {
   void order_after(uintptr_t address, Stream own, Stream stream);
 
   Backend& backend() noexcept { return *backend_; }
+  /// The blocks that copies hold in a staging arena. See transfer.cpp.
+  std::atomic<int>& stage_count() noexcept { return stage_count_; }
   Device device() const noexcept { return device_; }
   allocator_arena_options options();
   void set_limit(size_t limit);
@@ -127,6 +130,7 @@ class Arena {
   /// A request for zero bytes gets this address. It suits any alignment, and is never in a block.
   uintptr_t empty_block_ = ALLOCATOR_MAX_ALIGNMENT;
   std::atomic<bool> has_limit_;
+  std::atomic<int> stage_count_{0};
   std::atomic<size_t> references_{1};
 
   ArenaState state_;

@@ -17,32 +17,39 @@ bool is_on_host(Device device) { return device == ALLOCATOR_CPU || is_pinned(dev
 
 Backend& backend_of(Device device) { return Registry::instance().default_arena(device)->backend(); }
 
+/// A copy goes in pieces of this share of the staging arena's limit.
+constexpr int kMostStages = 4;
+
 /// A block of the staging arena. Work that is queued on it keeps it after it has gone out of scope.
 struct Stage {
   Stage(Arena& arena, size_t size, Stream stream)
-      : arena(arena),
-        size(size),
-        stream(stream),
-        address(arena.allocate({size, ALLOCATOR_MIN_ALIGNMENT, Client::direct, stream})) {}
+      : arena(arena), size(size), stream(stream), others(arena.stage_count()++) {}
   Stage(const Stage&) = delete;
-  ~Stage() { arena.free(address, stream); }
+  ~Stage() {
+    arena.free(address, stream);
+    --arena.stage_count();
+  }
 
   Arena& arena;
   const size_t size;
   const Stream stream;
-  const uintptr_t address;
+  /// How many other stages there were when this one was made.
+  const int others;
+  uintptr_t address = 0;
 };
 
-/// Gives null if the arena has no room because other stages have taken it, and throws if it has no
-/// room even without them. Copies share the limit in this way, because a lock would have to be held
-/// while they wait for the device.
+/// Gives null if other stages have taken the room, and throws if there is none even without them.
+/// Copies share the limit in this way, because a lock would have to be held while they wait for the
+/// device.
 std::unique_ptr<Stage> try_stage(Arena& arena, size_t size, Stream stream) {
-  const uint64_t frees = arena.stats().frees;
+  auto stage = std::make_unique<Stage>(arena, size, stream);
+  if (stage->others >= kMostStages) return nullptr;
   try {
-    return std::make_unique<Stage>(arena, size, stream);
+    stage->address = arena.allocate({size, ALLOCATOR_MIN_ALIGNMENT, Client::direct, stream});
+    return stage;
   } catch (const Error& error) {
-    const bool was_shared = arena.stats().allocations != frees;
-    if (error.status() != ALLOCATOR_OUT_OF_MEMORY || !was_shared) throw;
+    const bool is_alone = stage->others == 0 && arena.stage_count() == 1;
+    if (error.status() != ALLOCATOR_OUT_OF_MEMORY || is_alone) throw;
     return nullptr;
   }
 }
@@ -50,7 +57,9 @@ std::unique_ptr<Stage> try_stage(Arena& arena, size_t size, Stream stream) {
 /// The caller holds no other stage, or two copies could wait for each other.
 std::unique_ptr<Stage> await_stage(Arena& arena, size_t size, Stream stream) {
   std::unique_ptr<Stage> stage;
-  while ((stage = try_stage(arena, size, stream)) == nullptr) usleep(100);
+  // The pauses grow, so that one of several hopeless copies is soon alone and learns that it is.
+  for (unsigned pause = 50; (stage = try_stage(arena, size, stream)) == nullptr; usleep(pause))
+    pause = std::min(2 * pause, 2000u);
   return stage;
 }
 
@@ -91,8 +100,8 @@ void copy_staged(Place to, Place from, size_t size, Stream stream) {
   const bool is_upload = is_on_host(from.device);
   const Device gpu = is_upload ? to.device : from.device;
   Arena& arena = *Registry::instance().staging_arena(pinned_beside(gpu));
-  const size_t piece =
-      std::clamp<size_t>(align_down(arena.options().limit / 4, 16 * KiB), 16 * KiB, 4 * MiB);
+  const size_t piece = std::clamp<size_t>(align_down(arena.options().limit / kMostStages, 16 * KiB),
+                                          16 * KiB, 4 * MiB);
   (is_upload ? upload : download)(arena, piece, to, from, size, stream);
 }
 

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "base/aligned.hpp"
 #include "base/assert.hpp"
 
 namespace allocator::core {
@@ -20,8 +21,8 @@ class NodePool {
   /// Makes sure that the next `count` calls of make() succeed.
   void reserve(size_t count) {
     while (spare_count_ < count) {
-      chunks_.push_back(std::make_unique<Cell[]>(kChunk));
-      for (size_t i = kChunk; i-- > 0;) push(&chunks_.back()[i]);
+      chunks_.push_back(std::make_unique<Chunk>());
+      for (size_t i = kChunk; i-- > 0;) push(&chunks_.back()->cells[i]);
     }
   }
 
@@ -50,6 +51,10 @@ class NodePool {
     alignas(Node) std::byte node[sizeof(Node)];
   };
 
+  struct Chunk : CacheAligned {
+    Cell cells[kChunk];
+  };
+
   void push(Cell* cell) noexcept {
     cell->next = spare_;
     spare_ = cell;
@@ -58,7 +63,7 @@ class NodePool {
 
   Cell* spare_ = nullptr;
   size_t spare_count_ = 0;
-  std::vector<std::unique_ptr<Cell[]>> chunks_;
+  std::vector<std::unique_ptr<Chunk>> chunks_;
 };
 
 }  // namespace allocator::core

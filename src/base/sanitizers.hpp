@@ -11,6 +11,7 @@ extern "C" {
                                                                            size_t);
 [[gnu::weak, gnu::visibility("default")]] void __asan_unpoison_memory_region(const volatile void*,
                                                                              size_t);
+[[gnu::weak, gnu::visibility("default")]] void __tsan_acquire(void*);
 [[gnu::weak, gnu::visibility("default")]] void __lsan_register_root_region(const void*, size_t);
 [[gnu::weak, gnu::visibility("default")]] void __lsan_unregister_root_region(const void*, size_t);
 }
@@ -50,3 +51,11 @@ inline void search_for_pointers(Interval addresses, bool enabled) noexcept {
 }
 
 }  // namespace allocator::core::asan
+
+namespace allocator::core {
+
+inline bool is_any_sanitizer_running() noexcept {
+  return asan::is_running() || __tsan_acquire != nullptr;
+}
+
+}  // namespace allocator::core

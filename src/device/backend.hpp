@@ -86,8 +86,10 @@ class Backend {
   virtual void advise(Interval, bool /*huge_pages*/) noexcept {}
 
   /// Undoes what a block's owner may have done to its whole pages, which lie in `reservation`, as
-  /// unmapping them would. It keeps their contents and our own advice.
-  virtual void reset(Interval, Interval /*reservation*/) noexcept {}
+  /// unmapping them would. The caller restores its own advice.
+  virtual Remap reset(Interval, Interval /*reservation*/, bool /*huge_pages*/) noexcept {
+    return Remap::done;
+  }
 
   // Pages
 
@@ -106,6 +108,10 @@ class Backend {
   virtual void zero(Interval addresses, Stream stream) = 0;
   /// As zero(), but it makes no page resident that was not.
   virtual void zero_sparse(Interval addresses, Stream stream) { zero(addresses, stream); }
+  /// As copy(), but it writes no zeros to a page that holds them already.
+  virtual void copy_sparse(uintptr_t to, uintptr_t from, size_t size, Stream stream) {
+    copy(to, from, size, stream);
+  }
   /// Has the device copy. Either side may be host memory that the device can reach.
   virtual void transfer(uintptr_t to, uintptr_t from, size_t size, Direction, Stream stream) {
     copy(to, from, size, stream);

@@ -77,6 +77,14 @@ bool is_resident(uintptr_t address) {
   return mincore(as_pointer(address), 1, &resident) != 0 || (resident & 1) != 0;
 }
 
+/// Linux takes this advice for no other memory, so it shows whether a file has been mapped there.
+bool is_private_and_anonymous(Interval pages) {
+  const bool is_taken =
+      madvise(as_pointer(pages.begin), pages.size(), MADV_WIPEONFORK) == 0 || errno != EINVAL;
+  if (is_taken) madvise(as_pointer(pages.begin), pages.size(), MADV_KEEPONFORK);
+  return is_taken;
+}
+
 bool is_any_locked(Interval pages) {
   return msync(as_pointer(pages.begin), pages.size(), MS_INVALIDATE) != 0 && errno == EBUSY;
 }
@@ -139,9 +147,16 @@ void HostBackend::advise(Interval addresses, bool huge_pages) noexcept {
   madvise(as_pointer(addresses.begin), addresses.size(), advice);
 }
 
-void HostBackend::reset(Interval addresses, Interval reservation) noexcept {
+Remap HostBackend::reset(Interval addresses, Interval reservation, bool huge_pages) noexcept {
   const Interval pages = addresses.inward(host::page_size());
-  if (pages.empty()) return;
+  if (pages.empty()) return Remap::done;
+  // No block has the margin, so it shows how the system treats memory that nobody has changed.
+  const Interval margin{reservation.end, reservation.end + kMargin};
+  // Advice that ends within a huge page would split it.
+  const Interval tested = huge_pages ? pages.inward(kHugePage) : pages;
+  if (!tested.empty() && !is_private_and_anonymous(tested) && is_private_and_anonymous(margin))
+    return renew(pages);
+
   void* start = as_pointer(pages.begin);
   // Each of these calls returns at once if it has nothing to change.
   mprotect(start, pages.size(), kReadWrite);
@@ -149,9 +164,9 @@ void HostBackend::reset(Interval addresses, Interval reservation) noexcept {
     madvise(start, pages.size(), advice);
   if (!merges_all_pages_) madvise(start, pages.size(), MADV_UNMERGEABLE);
   if (may_set_numa_policy_) syscall(SYS_mbind, start, pages.size(), MPOL_DEFAULT, nullptr, 0, 0);
-  // No block has the margin. If that is locked too, the program has locked all of its memory.
-  if (is_any_locked(pages) && !is_any_locked({reservation.end, reservation.end + kMargin}))
-    munlock(start, pages.size());
+  // If the margin is locked too, the program has locked all of its memory.
+  if (is_any_locked(pages) && !is_any_locked(margin)) munlock(start, pages.size());
+  return Remap::done;
 }
 
 bool HostBackend::unmap(Interval addresses) noexcept {
@@ -177,6 +192,20 @@ Remap HostBackend::renew(Interval addresses) noexcept {
 
 void HostBackend::copy(uintptr_t to, uintptr_t from, size_t size, Stream) {
   std::memcpy(as_pointer(to), as_pointer(from), size);
+}
+
+void HostBackend::copy_sparse(uintptr_t to, uintptr_t from, size_t size, Stream stream) {
+  constexpr size_t kStep = 4 * KiB;
+  size_t copied = 0;
+  for (size_t at = align_up(to, kStep) - to; at + kStep <= size; at += kStep) {
+    if (!host::holds_only_zeros({from + at, from + at + kStep}) ||
+        !host::holds_only_zeros({to + at, to + at + kStep})) {
+      continue;
+    }
+    copy(to + copied, from + copied, at - copied, stream);
+    copied = at + kStep;
+  }
+  copy(to + copied, from + copied, size - copied, stream);
 }
 
 void HostBackend::zero(Interval addresses, Stream) {

@@ -17,7 +17,7 @@ class HostBackend : public Backend {
   void unreserve(Interval addresses) noexcept override;
   bool open(Interval addresses) noexcept override;
   void advise(Interval addresses, bool huge_pages) noexcept override;
-  void reset(Interval addresses, Interval reservation) noexcept override;
+  Remap reset(Interval addresses, Interval reservation, bool huge_pages) noexcept override;
 
   bool map(Interval) noexcept override { return true; }
   bool unmap(Interval addresses) noexcept override;
@@ -26,6 +26,7 @@ class HostBackend : public Backend {
 
   void copy(uintptr_t to, uintptr_t from, size_t size, Stream stream) override;
   void zero(Interval addresses, Stream stream) override;
+  void copy_sparse(uintptr_t to, uintptr_t from, size_t size, Stream stream) override;
   void zero_sparse(Interval addresses, Stream stream) override;
 
  private:

@@ -1,12 +1,10 @@
 #include "device/host_system.hpp"
 
-#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstdint>
 #include <string_view>
 
@@ -14,32 +12,6 @@
 
 namespace allocator::core::host {
 namespace {
-
-/// The start of a file, or nothing. It allocates no memory, so the purge thread may use it at any
-/// time. We avoid iostreams, whose set-up enlarges every process.
-class FileStart {
- public:
-  explicit FileStart(const char* path) noexcept {
-    const int file = ::open(path, O_RDONLY | O_CLOEXEC);
-    if (file < 0) return;
-    length_ = static_cast<size_t>(std::max<ssize_t>(read(file, bytes_, sizeof bytes_), 0));
-    close(file);
-  }
-
-  std::string_view text() const noexcept { return {bytes_, length_}; }
-
-  /// The number that follows the first `label`.
-  size_t number(size_t otherwise, std::string_view label = "") const noexcept {
-    const size_t found = text().find(label);
-    if (found != text().npos)
-      std::from_chars(bytes_ + found + label.size(), bytes_ + length_, otherwise);
-    return otherwise;
-  }
-
- private:
-  char bytes_[4096];
-  size_t length_ = 0;
-};
 
 constexpr const char* kHugePageSetting = "/sys/kernel/mm/transparent_hugepage/enabled";
 
@@ -53,10 +25,15 @@ Cgroup::Cgroup(const std::string& folder, bool is_version_2, size_t limit)
       usage_file_(folder + (is_version_2 ? "/memory.current" : "/memory.usage_in_bytes")),
       statistics_file_(folder + "/memory.stat") {}
 
-size_t Cgroup::bytes_over(size_t threshold) const noexcept {
-  const size_t usage = FileStart(usage_file_.c_str()).number(0);
+void Cgroup::keep_open() noexcept {
+  usage_file_.keep_open();
+  statistics_file_.keep_open();
+}
+
+size_t Cgroup::bytes_over(size_t threshold) noexcept {
+  const size_t usage = usage_file_.read().number(0);
   if (usage <= threshold) return 0;
-  const FileStart statistics(statistics_file_.c_str());
+  const FileStart statistics = statistics_file_.read();
   const size_t cache =
       statistics.number(0, is_version_2_ ? "\ninactive_file " : "\ntotal_inactive_file ") +
       statistics.number(0, is_version_2_ ? "\nactive_file " : "\ntotal_active_file ");
@@ -90,8 +67,25 @@ size_t memory_bytes(const std::string& root) {
   return group ? group->limit() : physical_bytes();
 }
 
-size_t resident_bytes() noexcept {
-  return FileStart("/proc/self/statm").number(0, " ") * page_size();
+ProcessMemory& ProcessMemory::instance() {
+  static ProcessMemory* const memory = [] {
+    auto* made = new ProcessMemory("");
+    made->keep_open();
+    return made;
+  }();
+  return *memory;
+}
+
+ProcessMemory::ProcessMemory(const std::string& root)
+    : statm_(root + "/proc/self/statm"), cgroup_(tightest_cgroup(root)) {}
+
+void ProcessMemory::keep_open() noexcept {
+  statm_.keep_open();
+  if (cgroup_) cgroup_->keep_open();
+}
+
+size_t ProcessMemory::resident_bytes() noexcept {
+  return statm_.read().number(0, " ") * page_size();
 }
 
 long page_faults() noexcept {

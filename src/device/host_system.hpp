@@ -5,6 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "device/host_files.hpp"
+
 namespace allocator::core::host {
 
 /// A control group that has a memory limit, in either version of cgroups.
@@ -16,12 +18,13 @@ class Cgroup {
 
   /// How far its memory is above `threshold`. The page cache that the kernel can drop does not
   /// count.
-  size_t bytes_over(size_t threshold) const noexcept;
+  size_t bytes_over(size_t threshold) noexcept;
+  void keep_open() noexcept;
 
  private:
   size_t limit_;
   bool is_version_2_;
-  std::string usage_file_, statistics_file_;
+  KeptFile usage_file_, statistics_file_;
 };
 
 /// The one with the lowest limit among this process's group and its ancestors, if that is below
@@ -31,8 +34,23 @@ std::optional<Cgroup> tightest_cgroup(const std::string& root = "");
 /// Physical memory, or the tightest cgroup limit if that is lower.
 size_t memory_bytes(const std::string& root = "");
 
-/// Gives zero if /proc does not tell.
-size_t resident_bytes() noexcept;
+/// What the purge thread watches. Only that thread reads it, so it needs no lock.
+class ProcessMemory {
+ public:
+  static ProcessMemory& instance();
+  explicit ProcessMemory(const std::string& root);
+
+  /// The child of a fork calls this, so that its purge thread need open nothing.
+  void keep_open() noexcept;
+  /// Gives zero if /proc does not tell.
+  size_t resident_bytes() noexcept;
+  std::optional<Cgroup>& cgroup() noexcept { return cgroup_; }
+
+ private:
+  KeptFile statm_;
+  std::optional<Cgroup> cgroup_;
+};
+
 long page_faults() noexcept;
 size_t page_size() noexcept;
 

@@ -13,7 +13,7 @@ constexpr size_t kSmallestServed = 64 * 1024;
 /// Every block that a Server gives has this alignment, so most other pointers are told at a glance.
 constexpr size_t kServedAlignment = 64;
 
-/// What a Server makes of a request.
+/// The core's reply to a request.
 struct Answer {
   /// If this is false, the request is the system's to meet.
   bool is_served;
@@ -21,7 +21,7 @@ struct Answer {
   void* block;
 };
 
-/// No function changes errno.
+/// The core's functions, which the library calls. None of them changes errno.
 struct Server {
   /// `caller` is the address that the request returns to.
   Answer (*allocate)(size_t size, size_t alignment, bool zeroed, const void* caller);

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -14,12 +14,12 @@ from allocator import Arena, OutOfMemoryError
 
 
 @contextlib.contextmanager
-def waiting_in(gpu, stream, wait):
-    """Runs the body while `wait`, in another thread, is held up by a kernel on `stream`."""
+def waiting_in(gpu, stream, call):
+    """Runs the body while `call`, in another thread, is held up by a kernel on `stream`."""
     running, done, in_time = threading.Event(), threading.Event(), []
     gpu.launch(lambda: (running.set(), in_time.append(done.wait(10))), stream)
     with ThreadPoolExecutor(1) as pool:
-        waiter = pool.submit(wait)
+        waiter = pool.submit(call)
         assert running.wait(10), "nothing waited for the device"
         try:
             yield
@@ -42,13 +42,13 @@ WAITS = {
 
 
 @pytest.mark.parametrize("virtual_memory", [True, False])
-@pytest.mark.parametrize("wait", WAITS)
-def test_other_calls_go_on_and_their_work_is_respected(lazy_gpu, wait, virtual_memory):
+@pytest.mark.parametrize("call", WAITS)
+def test_other_calls_go_on_and_their_work_is_respected(lazy_gpu, call, virtual_memory):
     arena = Arena(lazy_gpu.vendor, limit=64 * MiB, virtual_memory=virtual_memory)
     stream, other = lazy_gpu.stream(), lazy_gpu.stream()
     kept, late = (arena.allocate(4 * MiB, stream=other) for _ in range(2))
     lazy_gpu.fill(arena.allocate(16 * MiB, stream=stream), 1, stream)
-    with waiting_in(lazy_gpu, stream, lambda: WAITS[wait](arena)):
+    with waiting_in(lazy_gpu, stream, lambda: WAITS[call](arena)):
         arena.idle_delay, arena.huge_pages = None, False
         assert arena.stats().live_bytes == kept.nbytes + late.nbytes
         # This work is queued after the wait began, so the wait says nothing about its memory.
@@ -119,3 +119,57 @@ def test_a_fork_during_a_trim_ends():
         assert os.waitpid(os.fork() or os._exit(0), 0)[1] == 0
         trimmer.join()
         assert arena.stats().reserved_bytes == 0
+
+
+@pytest.mark.parametrize("virtual_memory", [True, False])
+@pytest.mark.parametrize("need", ["a block", "a lower limit"])
+def test_a_busy_thread_cannot_keep_idle_memory_from_another(lazy_gpu, need, virtual_memory):
+    arena = Arena(lazy_gpu.vendor, limit=64 * MiB, virtual_memory=virtual_memory)
+    stream, stop, helpers = lazy_gpu.stream(), threading.Event(), []
+
+    def churn():
+        with contextlib.suppress(OutOfMemoryError):
+            lazy_gpu.fill(arena.allocate(16 * MiB, stream=stream), 1, stream)
+        lazy_gpu.launch(kernel, stream)
+
+    def kernel():
+        """During each wait, another thread takes the idle memory and frees it again."""
+        if not stop.is_set():
+            helpers.append(threading.Thread(target=churn))
+            helpers[-1].start()
+            helpers[-1].join(0.2)
+
+    churn()
+    try:
+        if need == "a block":
+            arena.allocate(58 * MiB).close()
+        else:
+            arena.limit = 2 * MiB
+    finally:
+        stop.set()
+        arena.limit = None
+        for helper in helpers:
+            helper.join()
+    assert helpers
+
+
+@pytest.mark.parametrize("lazy_gpu", ["rocm"], indirect=True)
+def test_the_arena_does_not_grow_while_the_driver_still_has_a_released_region(lazy_gpu):
+    arena, stream = Arena("rocm", limit=64 * MiB), lazy_gpu.stream()
+    arena.allocate(48 * MiB).close()
+    used, other = [], ThreadPoolExecutor(1)
+
+    def allocate_during_the_free():
+        block = other.submit(arena.allocate, 40 * MiB)
+        wait([block], timeout=0.2)
+        used.append(lazy_gpu.used_bytes())
+
+    with other, waiting_in(lazy_gpu, stream, arena.trim):
+        lazy_gpu.launch(allocate_during_the_free, stream)
+    assert used == [48 * MiB]
+
+
+def test_a_copy_is_refused_if_the_program_holds_the_staging_memory(lazy_gpu):
+    staging = allocator.staging_arena(lazy_gpu.vendor)
+    with staging.allocate(staging.limit), pytest.raises(OutOfMemoryError):
+        allocator.copy(Arena(lazy_gpu.vendor).allocate(MiB), bytes(MiB))

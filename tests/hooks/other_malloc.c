@@ -33,7 +33,9 @@ void* memalign(size_t alignment, size_t size) {
 }
 
 void* malloc(size_t size) { return memalign(16, size); }
+#ifndef WITHOUT_ALIGNED_ALLOC
 void* aligned_alloc(size_t alignment, size_t size) { return memalign(alignment, size); }
+#endif
 size_t malloc_usable_size(void* block) { return block ? header_of(block)->size : 0; }
 
 int posix_memalign(void** block, size_t alignment, size_t size) {

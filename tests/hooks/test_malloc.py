@@ -147,3 +147,18 @@ def test_a_running_process_cannot_have_it_and_is_told_why():
     reason = "only `allocator run` can serve it"
     assert result.stdout == f"Hook(state='off', version=None, reason={reason!r})\nunsupported\n"
     assert result.stderr.count(reason) == 1
+
+
+def test_the_core_works_beside_a_malloc_that_lacks_aligned_alloc(tmp_path):
+    """Some builds of jemalloc do, and crash if they are given a block of glibc's to free."""
+    flags = "-shared", "-fPIC", "-fno-builtin", "-DWITHOUT_ALIGNED_ALLOC"
+    run("cc", *flags, TESTS / "hooks/other_malloc.c", "-o", tmp_path / "other.so")
+    code = """
+        import threading, allocator
+        arena = allocator.Arena()
+        thread = threading.Thread(target=lambda: len([arena.allocate(100) for _ in range(5000)]))
+        thread.start(), thread.join()
+        arena.trim()
+        del arena
+    """
+    assert python(code, env={"LD_PRELOAD": str(tmp_path / "other.so")}).stderr == ""

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import KiB, MiB, fill, in_fresh_process
+from support import MiB, fill, in_fresh_process, is_filled
 
 libc = ctypes.CDLL(None, use_errno=True)
 MADV_WIPEONFORK = 18
@@ -36,14 +36,15 @@ def flags_of(buffer):
     }
 
 
-@pytest.mark.parametrize(("size", "rounds"), [(200 * KiB, 1), (4 * MiB, 1), (32 * MiB, 4)])
+@pytest.mark.parametrize(("size", "rounds"), [(200_001, 1), (4_000_001, 1), (32 * MiB + 1, 4)])
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_next_block_has_plain_pages(arena, change, size, rounds):
     call, *arguments = CHANGES[change]
+    neighbour = arena.allocate(100)
     for _ in range(rounds):
         buffer = None
         buffer = fill(arena.allocate(size, zeroed=True), 1)
-    plain = flags_of(buffer)
+    plain = flags_of(neighbour)
     # Libraries round outward to whole pages. The size is within the usual limit on locked memory.
     start = buffer.ptr // mmap.PAGESIZE * mmap.PAGESIZE
     assert call(ctypes.c_void_p(start), ctypes.c_size_t(min(size, 4 * MiB)), *arguments) == 0
@@ -55,6 +56,31 @@ def test_the_next_block_has_plain_pages(arena, change, size, rounds):
         assert all(flags_of(follower) == plain for follower in followers)
         del followers
     assert flags_of(SimpleNamespace(ptr=address, nbytes=size)) == plain
+
+
+def test_every_block_of_a_first_batch_is_reset(arena):
+    blocks = [arena.allocate(130_000 + 4096) for _ in range(10_000)]
+    plain, low, high = flags_of(blocks[0]), min(b.ptr for b in blocks), max(b.ptr for b in blocks)
+    for block in blocks:
+        assert libc.madvise(ctypes.c_void_p(block.ptr), block.nbytes, mmap.MADV_DONTFORK) == 0
+    del blocks, block
+    around = flags_of(SimpleNamespace(ptr=low, nbytes=high - low))
+    assert plain <= around
+    assert not any("dc" in flags for flags in around)
+
+
+def test_a_file_that_was_mapped_over_a_block_is_not_handed_on(arena, tmp_path):
+    size, path = 32 * MiB, tmp_path / "file"
+    path.write_bytes(b"x" * size)
+    with arena.allocate(size) as buffer, path.open("r+b") as file:
+        place = ctypes.c_void_p(buffer.ptr), ctypes.c_size_t(size)
+        map_fixed, protection = 0x10, mmap.PROT_READ | mmap.PROT_WRITE
+        libc.mmap(*place, protection, mmap.MAP_SHARED | map_fixed, file.fileno(), ctypes.c_long())
+        assert is_filled(buffer, ord("x"))
+    zeros = arena.allocate(size, zeroed=True)
+    assert is_filled(zeros, 0)
+    fill(zeros, 1)
+    assert path.read_bytes() == b"x" * size
 
 
 def test_a_live_neighbour_keeps_its_flags(arena):

@@ -117,3 +117,21 @@ def test_code_that_uses_malloc_takes_no_more_faults_beside_hooked_numpy():
     """
     plain, ours = (int(python(code, name).stdout) for name in ("plain", "ours"))
     assert ours <= plain + 2000
+
+
+@in_fresh_process
+def test_watching_the_process_takes_no_descriptor_that_the_program_expects():
+    import os
+    import time
+
+    from allocator import Arena
+
+    arena, end = Arena(), time.monotonic() + 1
+    fill(arena.allocate(8 * MiB), 1).close()
+    os.close(lowest := os.dup(0))
+    while time.monotonic() < end:
+        # The page faults make the purge thread read the size of the process.
+        fill(arena.allocate(64 * KiB), 1), bytearray(MiB) * 40
+        for _ in range(1000):
+            os.close(descriptor := os.dup(0))
+            assert descriptor == lowest

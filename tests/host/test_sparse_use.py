@@ -131,3 +131,43 @@ def test_a_key_value_cache_after_a_warm_up_costs_what_is_written():
         activations = [torch.ones(16, 2048, 64) for _ in range(8)]
         del activations
     assert rss() < before + 16 * MiB
+
+
+@pytest.mark.parametrize("huge_pages", ["0", "1"])
+def test_a_queue_of_partly_written_zeros_stops_taking_page_faults(huge_pages):
+    code = """
+        import collections, resource, allocator, numpy as np
+        allocator.install()
+        queue = collections.deque(maxlen=12)
+        for step in range(200):
+            if step == 50:
+                start = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            queue.append(np.zeros(2 << 20, np.uint8))
+            queue[-1][: 600_000] = 1
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - start)
+    """
+    assert int(python(code, env={"NUMPY_MADVISE_HUGEPAGE": huge_pages}).stdout) < 3000
+
+
+def test_many_lines_that_each_keep_one_sparse_block_borrow_little(arena):
+    def work():
+        return len([fill(arena.allocate(8 * MiB), 1) for _ in range(12)])
+
+    for step in range(4):
+        if step == 3:
+            before, names = rss(), {"arena": arena, "touch": touch}
+            exec("".join(f"a{i} = touch(arena.allocate(12 << 20))\n" for i in range(8)), names)
+        work()
+    assert rss() < before + 24 * MiB
+
+
+def test_blocks_that_grow_side_by_side_fault_each_page_in_about_once(arena):
+    import numpy as np
+
+    with allocator.using(arena):
+        arrays, start = [np.ones(1, np.uint8) for _ in range(30)], page_faults()
+    for size in range(100 * KiB, 2 * MiB, 100 * KiB):
+        for array in arrays:
+            array.resize(size, refcheck=False)
+    assert page_faults() - start < 1.3 * len(arrays) * 2 * MiB / (4 * KiB)
+    assert all(array[0] == array.sum() == 1 for array in arrays)

@@ -38,7 +38,7 @@ TEST(a_cgroup_is_over_a_threshold_only_by_what_the_kernel_cannot_drop) {
   write("sys/fs/cgroup/job/memory.max", "10000\n");
   write("sys/fs/cgroup/job/memory.current", "9900\n");
   write("sys/fs/cgroup/job/memory.stat", "anon 1\ninactive_file 300\nactive_file 100\n");
-  const auto group = allocator::core::host::tightest_cgroup(".");
+  auto group = allocator::core::host::tightest_cgroup(".");
   CHECK(group->bytes_over(9000) == 500 && group->bytes_over(9600) == 0);
 }
 
@@ -46,7 +46,8 @@ TEST(idle_pages_must_go_when_the_cgroup_nears_its_limit) {
   write("proc/self/cgroup", "4:memory:/job\n");
   write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "10000\n");
   write("sys/fs/cgroup/memory/job/memory.usage_in_bytes", "8000\n");
-  allocator::core::MemoryPressure pressure(allocator::core::host::tightest_cgroup("."));
+  allocator::core::host::ProcessMemory process(".");
+  allocator::core::MemoryPressure pressure(process);
   pressure.sample();
   CHECK(pressure.excess(0, 0, 1) == 0);
   write("sys/fs/cgroup/memory/job/memory.usage_in_bytes", "9700\n");

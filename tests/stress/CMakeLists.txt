@@ -5,6 +5,6 @@ endforeach()
 
 add_executable(failing_calls failing_calls.cpp injection.cpp)
 target_link_libraries(failing_calls PRIVATE allocator_objects)
-foreach(call mmap madvise mprotect munmap pthread_create syscall aligned_alloc strdup)
+foreach(call mmap madvise mprotect munmap pthread_create syscall posix_memalign strdup)
   target_link_options(failing_calls PRIVATE LINKER:--wrap=${call})
 endforeach()

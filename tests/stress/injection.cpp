@@ -19,7 +19,7 @@ decltype(madvise) __real_madvise;
 decltype(mprotect) __real_mprotect;
 decltype(munmap) __real_munmap;
 decltype(syscall) __real_syscall;
-decltype(aligned_alloc) __real_aligned_alloc;
+decltype(posix_memalign) __real_posix_memalign;
 decltype(strdup) __real_strdup;
 }
 
@@ -112,8 +112,8 @@ long __wrap_syscall(long number, long first, long second, long third, long fourt
   return __real_syscall(number, first, second, third, fourth, fifth);
 }
 
-void* __wrap_aligned_alloc(size_t alignment, size_t size) {
-  return fails("malloc") ? nullptr : __real_aligned_alloc(alignment, size);
+int __wrap_posix_memalign(void** memory, size_t alignment, size_t size) {
+  return fails("malloc") ? ENOMEM : __real_posix_memalign(memory, alignment, size);
 }
 
 char* __wrap_strdup(const char* text) { return fails("malloc") ? nullptr : __real_strdup(text); }
@@ -123,8 +123,7 @@ char* __wrap_strdup(const char* text) { return fails("malloc") ? nullptr : __rea
 // us.
 void* operator new(size_t size, std::align_val_t alignment) {
   void* memory = nullptr;
-  if (fails("malloc") || posix_memalign(&memory, static_cast<size_t>(alignment), size) != 0)
-    throw std::bad_alloc();
+  if (posix_memalign(&memory, static_cast<size_t>(alignment), size) != 0) throw std::bad_alloc();
   return memory;
 }
 void* operator new(size_t size) { return operator new(size, std::align_val_t{16}); }

@@ -65,6 +65,8 @@ class BlockAllocator {
   // Idle memory. The defaults suit an allocator that releases it only on demand.
 
   virtual void release_idle() noexcept = 0;
+  /// As release_idle(), but other threads cannot keep the arena above `bytes` with idle memory.
+  virtual void release_down_to(size_t /*bytes*/) noexcept { release_idle(); }
   virtual double idle_delay() const noexcept { return INFINITY; }
   virtual void set_idle_delay(double seconds) = 0;
   /// Returns true, once, when idle memory has appeared that purge() should release in time.

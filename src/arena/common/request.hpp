@@ -24,14 +24,16 @@ struct Request {
   Stream stream = ALLOCATOR_STREAM_DEFAULT;
   bool zeroed = false;
   HugePages huge_pages = HugePages::earned;
+  /// The block takes the place of a smaller one, and so is likely to grow again.
+  bool is_growth = false;
 };
 
-/// What meets a request.
+/// The block that an arena gives for a request.
 struct Allocation {
   uintptr_t address = 0;
   /// The block's addresses that are known to hold zeros.
   Interval zeros = {};
-  /// Little of the block may ever be written, so clearing it must not make it resident.
+  /// Little of the block may ever be written, so clearing or filling it must not make it resident.
   bool may_be_sparse = false;
 };
 

@@ -123,8 +123,9 @@ Result<Range*> Heap::relocate(Range* range, size_t kept, const RangeRequest& req
     return refusal;
   }
   asan::unpoison({head.begin, head.begin + kept});
-  backend_.copy(head.begin, from, head.size(), ALLOCATOR_STREAM_DEFAULT);
-  backend_.copy(tail.begin, whole.end, from + kept - whole.end, ALLOCATOR_STREAM_DEFAULT);
+  const auto copy = region.huge_pages ? &Backend::copy : &Backend::copy_sparse;
+  (backend_.*copy)(head.begin, from, head.size(), ALLOCATOR_STREAM_DEFAULT);
+  (backend_.*copy)(tail.begin, whole.end, from + kept - whole.end, ALLOCATOR_STREAM_DEFAULT);
   give_back(range);
   return larger;
 }

@@ -29,6 +29,7 @@ std::atomic<size_t> remapped_pages{0};
 Interval to_open_end(const Region& region, uintptr_t from) { return {from, region.open_end + KiB}; }
 
 constexpr auto is_idle = [](const PageBits& bits) { return bits.idle(); };
+constexpr auto is_stale = [](const PageBits& bits) { return bits.stale; };
 constexpr auto is_used = [](const PageBits& bits) { return bits.used; };
 constexpr auto is_unbacked = [](const PageBits& bits) { return ~bits.backed; };
 
@@ -109,10 +110,8 @@ Result<Interval> Pages::occupy(Region& region, Interval addresses,
   ALLOCATOR_ASSERT(!addresses.empty() && region.addresses.contains(addresses));
   if (!has_pages()) return Interval{};
   const Interval pages = region.pages_touched(addresses);
-  if (!region.huge_pages) {
-    region.for_each_run(
-        pages, [](const PageBits& bits) { return bits.stale; },
-        [&](Interval run) { release(region, run); });
+  if (may_have_stale_) {
+    region.for_each_run(pages, is_stale, [&](Interval run) { release(region, run); });
   }
   if (!use(region, pages)) {
     if (!recommit_parts(region, addresses)) return Refusal::limit;
@@ -197,11 +196,23 @@ void Pages::discard(Region& region, Interval addresses) noexcept {
   const Interval pages = region.pages_touched(addresses);
   region.for_each_run(pages, is_idle, [&](Interval run) { region.set(&PageBits::stale, run); });
   region.for_each_run(pages, is_used, unmap_within);
+  may_have_stale_ = true;
+}
+
+void Pages::release_stale() noexcept {
+  for (const auto& region : regions_) {
+    region->for_each_run(region->open_pages(), is_stale, [&](Interval run) {
+      release(*region, run);
+      region->clear(&PageBits::stale, run);
+    });
+  }
+  may_have_stale_ = false;
 }
 
 void Pages::reset(Region& region, Interval addresses) noexcept {
   if (region.damaged) return;
-  backend_.reset(addresses, region.addresses);
+  const Remap outcome = backend_.reset(addresses, region.addresses, region.huge_pages);
+  region.damaged = outcome == Remap::lost;
   // Huge pages are advised only whole, or the advice would split the mapping.
   const Interval pages = addresses.inward(region.huge_pages ? kHugePage : capabilities_.least_part);
   if (!pages.empty()) advise(region, pages);
@@ -209,6 +220,11 @@ void Pages::reset(Region& region, Interval addresses) noexcept {
 
 void Pages::count_mapped(size_t before, size_t after) noexcept {
   mapped_bytes_ += after - before;
+  // A mapping cannot use idle pages, so those that it would add to the peak are released.
+  if (after > before) {
+    ceiling_ = std::max(ceiling_, used_bytes() + kSlack);
+    if (reserved_bytes() > ceiling_) release_some(reserved_bytes() - ceiling_);
+  }
   released_ += saturating_subtract(before, after);
   peak_reserved_ = std::max(peak_reserved_, reserved_bytes());
 }
@@ -309,12 +325,14 @@ Refusal Pages::back(Region& region, Interval pages, const RangeRequest& request)
     const size_t missing = pages.size() - region.count(&PageBits::backed, pages);
     return reserved_bytes() + missing * region.page_size;
   };
+  // Stale pages can serve nobody, so they go before any others, and outside the time budget.
+  if (may_have_stale_ && total_when_backed() > ceiling_) release_stale();
   const size_t total = total_when_backed();
   const size_t needed = used_bytes() + kSlack;
   if (used_bytes() > limit_) return Refusal::limit;
   // A device keeps all its pages up to the limit: recycling one means waiting for its work.
   const bool on_device = capabilities_.placement == Placement::device_pages;
-  // Parts of partial pages have been recommitted already, so those cannot be put off.
+  // Parts of partial pages have been recommitted already, so a request for only those goes ahead.
   if (request.effort == Effort::reuse && total != reserved_bytes() &&
       (on_device || std::min(needed, total) > ceiling_)) {
     return Refusal::would_grow;

@@ -67,7 +67,7 @@ class Pages {
   /// Counts a change in the size of a mapping that is outside every region.
   void count_mapped(size_t before, size_t after) noexcept;
   bool has_room_for(size_t bytes) const noexcept { return reserved_bytes() + bytes <= limit_; }
-  /// As it was when the last region was added.
+  /// The answer dates from when the last region was added.
   bool are_addresses_scarce() const noexcept { return capabilities_.scarce_addresses; }
 
   /// Whether any of `addresses` is in a region.
@@ -123,6 +123,7 @@ class Pages {
   void advise(const Region& region, Interval addresses) noexcept;
   Refusal back(Region& region, Interval pages, const RangeRequest& request) noexcept;
   void recycle(size_t bytes, Region& region, Interval pages, const RangeRequest& request) noexcept;
+  void release_stale() noexcept;
   void release_down_to(size_t goal, bool (*may_give)(const Region&)) noexcept;
   size_t move_idle_into(Region& region, Interval pages, size_t most) noexcept;
   bool move(Region& source, size_t from, Region& target, size_t to) noexcept;
@@ -158,6 +159,7 @@ class Pages {
   size_t moved_ = 0;
   size_t released_ = 0;
   bool huge_pages_ = true;
+  bool may_have_stale_ = false;
   bool move_failed_ = false;
   Capabilities capabilities_ = backend_.capabilities();
   /// A program that places blocks faster than it could write them gets a higher ceiling instead.

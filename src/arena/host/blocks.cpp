@@ -20,7 +20,7 @@ Blocks::Blocks(Arena* arena, Heap& heap, Backend& backend)
 }
 
 Result<FreeBlock> Blocks::take(const Request& request, Effort effort, unsigned shard) {
-  const unsigned size_class = class_for(request.size, request.alignment);
+  const unsigned size_class = class_for(request);
   if (size_class < kSmallClasses) return take_slot(size_class, effort, shard);
   // At the limit, rounding up to a class could refuse what fits.
   return take_single(request, effort == Effort::exact ? kUncached : size_class, effort);
@@ -44,7 +44,8 @@ Result<FreeBlock> Blocks::take_slot(unsigned size_class, Effort effort, unsigned
 Result<FreeBlock> Blocks::take_single(const Request& request, unsigned size_class, Effort effort) {
   auto span = spans_.make_unique();
   Interval zeros;
-  if (mapped_.suits(request)) {
+  // At the limit, the heap's free memory may have room where a new mapping has none.
+  if (effort != Effort::exact && mapped_.suits(request)) {
     const Refusal refusal = mapped_.take(*span, request);
     if (refusal != Refusal::none) return refusal;
     zeros = {span->address, span->address + request.size};
@@ -73,7 +74,8 @@ void Blocks::give_back(uintptr_t address) noexcept {
 
 Refusal Blocks::resize(Span& span, const Request& request) {
   ALLOCATOR_ASSERT(span.size_class == kUncached);
-  // A block that has outgrown the heap is copied to a mapping while there is room for two copies.
+  // Under `ulimit -v`, a block that has outgrown the heap is copied to a mapping while there is
+  // room for two copies.
   if (span.range != nullptr && mapped_.suits(request) && request.size > span.uncached_size)
     return Refusal::would_grow;
   // Once a mapping has moved, its old addresses may be someone else's at any moment.

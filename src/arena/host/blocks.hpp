@@ -10,6 +10,12 @@
 
 namespace allocator::core {
 
+/// A large block that is growing gets no class, so that it can go on growing where it stands.
+inline unsigned class_for(const Request& request) {
+  const bool needs_room = request.is_growth && request.size >= 64 * KiB;
+  return needs_room ? kUncached : class_for(request.size, request.alignment);
+}
+
 struct FreeBlock {
   Slot slot;
   /// Its addresses that are known to hold zeros.

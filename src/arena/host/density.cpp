@@ -9,6 +9,8 @@
 namespace allocator::core {
 namespace {
 
+constexpr uint32_t kMostReplaced = 3;
+
 /// Estimates how many of the pages hold only zeros.
 size_t count_zero_pages(Interval pages, size_t page_size) {
   constexpr size_t kSamples = 16;
@@ -73,17 +75,30 @@ bool DensityTracker::may_grow(const Kind& kind, size_t added, size_t size) noexc
   return kind.credit > 0 && static_cast<size_t>(kind.credit) + size / 4 >= added;
 }
 
+bool DensityTracker::may_borrow(const Kind& kind, size_t size) noexcept {
+  return !kind.is_large && kind.live <= (kind.has_freed ? size : 0);
+}
+
+bool DensityTracker::would_glibc_clear(const Kind& kind, size_t size) noexcept {
+  if (!kind.is_zeroed || kind.is_large || !kind.has_freed) return false;
+  // glibc returns a large batch to the kernel, but not a few blocks that are replaced one by one.
+  const bool is_replacement = kind.unmatched_frees != 0 && kind.unmatched_frees <= kMostReplaced;
+  return is_replacement || may_borrow(kind, size) || kind.peak <= 16 * MiB;
+}
+
 void DensityTracker::count_take(Kind& kind, Interval block, Trust trust) noexcept {
   const bool is_trusted = trust == Trust::credit;
   kind.peak = std::max(kind.peak, kind.live += block.size());
+  kind.unmatched_frees =
+      kind.unmatched_frees <= kMostReplaced ? saturating_subtract(kind.unmatched_frees, 1) : 0;
   if (is_trusted) kind.credit -= static_cast<int64_t>(block.size());
   if (!kind.is_large) return;
   if (!is_trusted) {
     // A kind that keeps running out of credit may be earning it with dense blocks and spending it
     // on sparse ones. It gets more probes in a row each time, until one of them is a sparse block.
-    constexpr uint8_t kMostRelapses = 8;
+    constexpr uint8_t kMostShortfalls = 8;
     if (kind.probes_due != 0) --kind.probes_due;
-    if (kind.was_trusted) kind.probes_due = kind.relapses += kind.relapses < kMostRelapses;
+    if (kind.was_trusted) kind.probes_due = kind.shortfalls += kind.shortfalls < kMostShortfalls;
     if (kind.suspect.empty()) kind.suspect = block;
   }
   kind.was_trusted = is_trusted;
@@ -95,6 +110,7 @@ void DensityTracker::count_give_back(Kind& kind, Interval block, Trust trust,
   const auto size = static_cast<int64_t>(block.size());
   kind.live -= block.size();
   kind.has_freed = true;
+  ++kind.unmatched_frees;
   if (kind.suspect.begin == block.begin) kind.suspect = {};
   if (trust == Trust::credit || density == Density::dense)
     kind.credit = std::min(kind.credit + size, static_cast<int64_t>(kind.peak - kind.live));

@@ -48,11 +48,14 @@ class DensityTracker {
     /// Whether any of its blocks has been freed.
     bool has_freed = false;
     bool is_zeroed = false;
+    /// The frees that no new block has made up for. A long run of them is the end of a batch.
+    uint32_t unmatched_frees = 0;
 
-    // Only kinds of kAlwaysFresh and more use the rest.
+    // The fields below are for kinds whose blocks have at least kAlwaysFresh bytes.
     bool is_large = false;
     bool was_trusted = false;
-    uint8_t relapses = 0;
+    /// How often it has needed a probe again after it was trusted.
+    uint8_t shortfalls = 0;
     uint8_t probes_due = 0;
     /// A live probe that has not been seen dense.
     Interval suspect;
@@ -72,9 +75,9 @@ class DensityTracker {
 
   /// Whether a block of `size` looks like a temporary. If it is, idle huge pages serve it best even
   /// if it is sparse: it gives them back before others need them, as it would in glibc's heap.
-  static bool may_borrow(const Kind& kind, size_t size) noexcept {
-    return !kind.is_large && kind.live <= (kind.has_freed ? size : 0);
-  }
+  static bool may_borrow(const Kind& kind, size_t size) noexcept;
+  /// Whether glibc would recycle a block for these zeros, and make it resident to clear it.
+  static bool would_glibc_clear(const Kind& kind, size_t size) noexcept;
 
   static void count_take(Kind& kind, Interval block, Trust trust) noexcept;
   /// `density` is unknown unless the block is a probe.

@@ -28,7 +28,7 @@ Result<Allocation> HostAllocator::allocate(const Request& request) {
   Request padded = request;
   if (debugger_ != nullptr) padded.size += Debugger::kGuard;
 
-  const unsigned size_class = class_for(padded.size, padded.alignment);
+  const unsigned size_class = class_for(padded);
   ThreadCache* cache = own_cache(size_class != kUncached);
   FreeBlock block{cache != nullptr ? cache->take(size_class, padded.alignment) : Slot{}};
   if (block.slot.record == nullptr) {
@@ -327,7 +327,10 @@ void HostAllocator::before_fork() noexcept {
 }
 
 void HostAllocator::after_fork(bool in_child) noexcept {
-  if (in_child) caches_.delete_others(arena_);
+  if (in_child) {
+    caches_.delete_others(arena_);
+    host::ProcessMemory::instance().keep_open();
+  }
   caches_.resume();
 }
 

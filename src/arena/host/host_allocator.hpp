@@ -82,7 +82,7 @@ class HostAllocator final : public BlockAllocator {
   TimeBudget decommitting_holes_{0.005, 0.02};
 
   SystemMalloc system_malloc_;
-  MemoryPressure pressure_{host::tightest_cgroup()};
+  MemoryPressure pressure_{host::ProcessMemory::instance()};
   double idle_delay_;
   bool is_purge_scheduled_ = false;
   bool has_purge_left_regions_ = false;

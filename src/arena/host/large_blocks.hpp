@@ -36,10 +36,14 @@ class LargeBlocks {
   size_t freed_fine_bytes() const noexcept { return freed_fine_bytes_; }
 
  private:
+  Trust trust_for(const Span& span, size_t size) const noexcept;
+  bool may_lend(const Span& span, size_t bytes) const noexcept;
+  size_t pool_for(const Span& span, Trust trust) const noexcept;
+  Density measure(const Span& span) noexcept;
+  void count_take(const Span& span) noexcept;
+  void count_give_back(const Span& span, Interval block, Density density) noexcept;
   void reset_pages(const Span& span, Region& region, Interval addresses) noexcept;
   void withdraw_advice(Region& region, Interval addresses) noexcept;
-  Trust trust_for(DensityTracker::Kind& kind, const Request& request, size_t size) const noexcept;
-  size_t probe_pool_of(const DensityTracker::Kind& kind) const noexcept;
   TimeBudget& budget_for(const Span& span) noexcept;
 
   Heap& heap_;
@@ -47,8 +51,11 @@ class LargeBlocks {
   const size_t probe_pool_;
   /// Zeros that were only read look resident, and would make any other probe look dense.
   const size_t zeroed_probe_pool_;
+  /// This takes the place of pool 0 for clients that have turned huge pages off.
+  const size_t small_page_pool_;
   const bool are_huge_pages_default_;
   DensityTracker density_;
+  size_t borrowed_by_new_kinds_ = 0;
   size_t freed_fine_bytes_ = 0;
 
   // Measuring a block and resetting its pages each take a few microseconds. These budgets run out

@@ -2,7 +2,8 @@
 
 #include <sys/mman.h>
 
-#include "arena/host/address_map.hpp"
+#include <algorithm>
+
 #include "arena/host/density.hpp"
 #include "base/sanitizers.hpp"
 #include "device/host_system.hpp"
@@ -14,14 +15,23 @@ namespace {
 /// AddressMap. As much follows it, since vector kernels read a little past the end of their input.
 constexpr size_t kPadding = AddressMap::kCell;
 
+/// This is a small share of the mappings that Linux allows a process.
+constexpr size_t kMostMappings = 4096;
+
 size_t mapping_size(size_t size) { return size + 2 * kPadding; }
 size_t reserved_size(size_t size) { return align_up(size, host::page_size()); }
 
 }  // namespace
 
+MappedBlocks::MappedBlocks(Pages& pages, Backend& backend)
+    : pages_(pages), backend_(backend), are_huge_pages_default_(host::are_huge_pages_default()) {}
+
 bool MappedBlocks::suits(const Request& request) const noexcept {
-  return request.size >= kAlwaysFresh && request.alignment <= 4 * KiB &&
-         pages_.are_addresses_scarce() && !asan::is_running();
+  const bool is_wanted =
+      (request.size >= kAlwaysFresh && pages_.are_addresses_scarce()) ||
+      (request.is_growth && request.size >= least_growing_ && count_ < kMostMappings);
+  // The sanitizers do not follow mremap.
+  return is_wanted && request.alignment <= 4 * KiB && !is_any_sanitizer_running();
 }
 
 Refusal MappedBlocks::take(Span& span, const Request& request) noexcept {
@@ -35,8 +45,11 @@ Refusal MappedBlocks::take(Span& span, const Request& request) noexcept {
     return Refusal::system;
   }
   // Advice for all of the mapping keeps it whole, which mremap needs.
-  if (request.huge_pages == HugePages::always && pages_.huge_pages())
-    backend_.advise({as_address(mapping), as_address(mapping) + size}, true);
+  const bool is_asked = request.huge_pages == HugePages::always && !request.is_growth;
+  const bool is_default = request.huge_pages != HugePages::never && are_huge_pages_default_;
+  backend_.advise({as_address(mapping), as_address(mapping) + size},
+                  (is_asked || is_default) && pages_.huge_pages());
+  ++count_;
   span.address = address;
   span.size_class = kUncached;
   span.uncached_size = request.size;
@@ -45,18 +58,18 @@ Refusal MappedBlocks::take(Span& span, const Request& request) noexcept {
 }
 
 Refusal MappedBlocks::resize(Span& span, const Request& request) noexcept {
-  if (request.size < kAlwaysFresh / 2 || request.alignment > 4 * KiB) return Refusal::would_grow;
+  if (request.size < 64 * KiB || request.alignment > 4 * KiB) return Refusal::would_grow;
   const size_t before = reserved_size(span.uncached_size), after = reserved_size(request.size);
   if (!pages_.has_room_for(saturating_subtract(after, before))) return Refusal::limit;
   // Nothing may fail once the block has moved.
-  AddressMap::SpareLeaf spare;
-  if (!spare) return Refusal::system;
+  if (!spare_leaf_ || !*spare_leaf_) spare_leaf_.emplace();
+  if (!*spare_leaf_) return Refusal::system;
   void* mapping = mremap(as_pointer(span.address - kPadding), mapping_size(span.uncached_size),
                          mapping_size(request.size), MREMAP_MAYMOVE, nullptr);
   if (mapping == MAP_FAILED) return Refusal::system;
   span.address = as_address(mapping) + kPadding;
   span.uncached_size = request.size;
-  spare.use_for(span.address);
+  spare_leaf_->use_for(span.address);
   pages_.count_mapped(before, after);
   return Refusal::none;
 }
@@ -66,6 +79,8 @@ void MappedBlocks::give_back(const Span& span) noexcept {
   const size_t size = mapping_size(span.uncached_size);
   if (munmap(as_pointer(begin), size) != 0) backend_.unmap({begin, begin + size});
   pages_.count_mapped(reserved_size(span.uncached_size), 0);
+  --count_;
+  least_growing_ = std::max(least_growing_, span.uncached_size + 1);
 }
 
 }  // namespace allocator::core

@@ -6,9 +6,9 @@
 namespace allocator::core {
 
 bool MemoryPressure::sample() noexcept {
-  // A process cannot grow without page faults, and counting those opens no file.
+  // A process cannot grow without page faults, and those are cheaper to count.
   const long faults = host::page_faults();
-  if (std::exchange(faults_, faults) != faults) resident_ = host::resident_bytes();
+  if (std::exchange(faults_, faults) != faults) resident_ = process_.resident_bytes();
   return resident_ > most_needed_ + slack_;
 }
 
@@ -38,9 +38,10 @@ double MemoryPressure::seconds_to_next_sample() const noexcept {
 /// Other processes of the group may need the idle pages, so the last tenth of its limit stays free.
 size_t MemoryPressure::excess_in_cgroup(double now) noexcept {
   constexpr double kPeriod = 0.02;
-  if (!cgroup_ || now < next_cgroup_sample_) return 0;
+  std::optional<host::Cgroup>& cgroup = process_.cgroup();
+  if (!cgroup || now < next_cgroup_sample_) return 0;
   next_cgroup_sample_ = now + kPeriod;
-  return cgroup_->bytes_over(cgroup_->limit() / 10 * 9);
+  return cgroup->bytes_over(cgroup->limit() / 10 * 9);
 }
 
 }  // namespace allocator::core

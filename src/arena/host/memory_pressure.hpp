@@ -1,8 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
-#include <utility>
 
 #include "base/size.hpp"
 #include "device/host_system.hpp"
@@ -16,7 +14,7 @@ namespace allocator::core {
 /// thread-safe.
 class MemoryPressure {
  public:
-  explicit MemoryPressure(std::optional<host::Cgroup> cgroup) : cgroup_(std::move(cgroup)) {}
+  explicit MemoryPressure(host::ProcessMemory& process) : process_(process) {}
 
   /// Looks at the process. Returns whether it has grown beyond what it has needed before.
   bool sample() noexcept;
@@ -32,6 +30,7 @@ class MemoryPressure {
  private:
   size_t excess_in_cgroup(double now) noexcept;
 
+  host::ProcessMemory& process_;
   size_t resident_ = 0;
   size_t most_needed_ = 0;
   /// The kernel's count of resident pages is not exact, and small objects come and go.
@@ -39,7 +38,6 @@ class MemoryPressure {
   size_t reserved_after_release_ = SIZE_MAX;
   /// The process's count of page faults at the last sample, or -1 if that sample is out of date.
   long faults_ = -1;
-  std::optional<host::Cgroup> cgroup_;
   double next_cgroup_sample_ = 0;
 };
 

@@ -3,8 +3,9 @@
 #include <bitset>
 #include <cstdlib>
 #include <memory>
-#include <new>
 #include <utility>
+
+#include "base/aligned.hpp"
 
 namespace allocator::core {
 namespace {
@@ -50,8 +51,7 @@ Refusal Slabs::add(Span& span, unsigned size_class, unsigned shard, Effort effor
   // One record more, never live, stands for the bytes that are left over at the end.
   const uint32_t count = slot_count(size_class) + 1;
   std::unique_ptr<void, decltype(&std::free)> records(
-      std::aligned_alloc(64, align_up(count * sizeof(Record), 64)), &std::free);
-  if (records == nullptr) throw std::bad_alloc();
+      allocate_cache_aligned(align_up(count * sizeof(Record), 64)), &std::free);
 
   const Result<PlacedRange> placed = heap_.take({kSlabSize, kSlabSize, effort}, Zone::fine);
   if (!placed) return placed.refusal();

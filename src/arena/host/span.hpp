@@ -59,7 +59,7 @@ struct alignas(64) Span {
   size_t uncached_size;
   Range* range;  ///< Null for a block that has a mapping of its own.
 
-  // Only slabs use the next group. These fields change while other threads read the line above.
+  // Only slabs use these six fields. These fields change while other threads read the line above.
   alignas(64) Span* previous;
   Span* next;
   uint32_t first_free;
@@ -67,10 +67,14 @@ struct alignas(64) Span {
   uint32_t shard;
   uint32_t freed;  ///< The free slots that Slabs::decommit() has not seen.
 
-  // Only LargeBlocks uses the last group.
+  // Only LargeBlocks uses the fields from here on.
   DensityTracker::Kind* kind;  ///< Null if the block is too small to have one.
   Trust trust;
   bool wants_small_pages;
+  /// Its kind had freed no block when it was made. glibc would have given it a mapping of its own.
+  bool is_first_of_kind;
+  /// Pages of it may have been read without being written, and so look resident.
+  bool has_read_zeros;
   /// Its pages were advised to be huge, unlike the rest of its region.
   bool has_huge_advice;
 

@@ -12,8 +12,8 @@ class SystemMalloc {
   /// So it is given one of this size to free. Unlike mallopt, that respects the user's settings.
   void note_free(size_t size) noexcept;
 
-  /// glibc would have put our blocks in its own free memory. So each time the arena has grown by a
-  /// good share, glibc is asked to release that memory.
+  /// malloc would have put our blocks in its own free memory. So each time the arena has grown by a
+  /// good share, malloc is asked to release that memory.
   void note_growth(size_t reserved_bytes) noexcept;
 
  private:

@@ -7,6 +7,7 @@
 #include "arena/common/statistics.hpp"
 #include "arena/host/blocks.hpp"
 #include "arena/host/span.hpp"
+#include "base/aligned.hpp"
 #include "base/compiler.hpp"
 #include "base/sanitizers.hpp"
 
@@ -16,7 +17,7 @@ namespace allocator::core {
 ///
 /// Its thread calls try_allocate() and try_free() with no lock and no atomic instruction. All else
 /// needs the arena's lock, and from another thread also ThreadCaches::pause().
-class alignas(64) ThreadCache {
+class alignas(64) ThreadCache : public CacheAligned {
  public:
   ThreadCache(Arena* arena, unsigned shard);
 

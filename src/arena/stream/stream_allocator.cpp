@@ -1,8 +1,9 @@
 #include "arena/stream/stream_allocator.hpp"
 
-#include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace allocator::core {
 namespace {
@@ -11,10 +12,6 @@ constexpr size_t kMostPools = 64;
 
 /// An arena may grow this far beyond twice its peak before it looks for memory to release.
 constexpr size_t kGrowthAllowance = 64 * MiB;
-
-/// Other threads may free blocks while a request waits for the device, and then it waits again. The
-/// bound keeps a busy thread from holding up a hopeless request for ever.
-constexpr int kMostWaits = 16;
 
 /// Adds one to a count for the length of a scope.
 class ScopedCount {
@@ -76,6 +73,7 @@ std::optional<LiveBlock> StreamAllocator::free(uintptr_t address, Stream stream)
   const LiveBlock freed{block.size, block.client};
   const Tick now = timelines_.now();
   live_bytes_ -= block.range->size;
+  ++frees_;
   if (stream != ALLOCATOR_STREAM_OWN && capabilities_.asynchronous) {
     try {
       const SharedTimeline timeline = timelines_.of(stream, block.client);
@@ -180,10 +178,12 @@ void StreamAllocator::wait_for(std::vector<Use> uses, Stream stream) {
 /// which another thread may have reassigned it.
 Result<StreamAllocator::PooledRange> StreamAllocator::find_room(const SharedTimeline& stream,
                                                                 const RangeRequest& request) {
+  sleep_while(starving_threads_);
   BlockPool& pool = pool_for(stream);
   Result<PooledRange> room = attempt(pool, request, Effort::reuse);
   if (room || (collect() && (room = attempt(pool, request, Effort::reuse)))) return room;
   bound_growth(stream, request.size);
+  sleep_while(unreserving_threads_);
   room = attempt(pool_for(stream), request, Effort::grow);
   // Pinned memory is mostly waiting for single copies, and the oldest may be enough.
   for (size_t left = capabilities_.host_access ? withheld_.size() : 0;
@@ -194,12 +194,14 @@ Result<StreamAllocator::PooledRange> StreamAllocator::find_room(const SharedTime
     collect();
     room = attempt(pool_for(stream), request, Effort::reuse);
   }
-  for (int waits = 0; !room && waits < kMostWaits; ++waits) {
+  if (room) return room;
+  // While this thread waits, others may take the idle memory and free it again. If they have, their
+  // new requests are held back for the next round, so that this one is refused only by live blocks.
+  uint64_t frees_before = frees_;
+  if ((room = find_room_on_idle_device(stream, request))) return room;
+  const ScopedCount starving(starving_threads_);
+  while (!room && std::exchange(frees_before, frees_) != frees_)
     room = find_room_on_idle_device(stream, request);
-    if (room || (withheld_.empty() && draining_threads_ == 0)) break;
-    const Unlocked unlocked(state_.lock);
-    sched_yield();
-  }
   return room;
 }
 
@@ -210,8 +212,10 @@ Result<StreamAllocator::PooledRange> StreamAllocator::find_room_on_idle_device(
   const ScopedCount draining(draining_threads_);
   drain_device();
   request.is_device_idle = true;
+  sleep_while(unreserving_threads_);
   if ((room = attempt(pool_for(stream), request, Effort::grow))) return room;
   release_drained();
+  sleep_while(unreserving_threads_);
   BlockPool& own = pool_for(stream);
   if ((room = attempt(own, request, Effort::grow))) return room;
   if ((room = attempt(own, request, Effort::exact))) return room;
@@ -258,17 +262,18 @@ void StreamAllocator::bound_growth(const SharedTimeline& stream, size_t size) {
   const Pages& pages = state_.heap.pages();
   const size_t needed = std::max(peak_bytes_, live_bytes_ + size);
   const size_t grown = pages.reserved_bytes() + size;
-  if (grown <= std::max(2 * needed, justified_bytes_) + kGrowthAllowance) return;
+  if (grown <= std::max(2 * needed, accepted_bytes_) + kGrowthAllowance) return;
   const BlockPool& own = pool_for(stream);
-  // A stream that comes back for what was taken from it would do so at every step.
+  // This stream needs memory again that we took from its pool, so the program is in a loop.
+  // Releasing again would cost a wait in every step.
   if (own.was_trimmed()) {
-    justified_bytes_ = grown;
+    accepted_bytes_ = grown;
     return;
   }
   const ScopedCount draining(draining_threads_);
   drain_device();
   release_drained();
-  justified_bytes_ = std::max(justified_bytes_, pages.reserved_bytes());
+  accepted_bytes_ = std::max(accepted_bytes_, pages.reserved_bytes());
   for (BlockPool& pool : pools_) {
     if (&pool != &own) pool.mark_trimmed();
   }
@@ -328,6 +333,7 @@ void StreamAllocator::release_drained() noexcept {
     const Interval region = state_.heap.detach_empty_region();
     if (region.empty()) return;
     // cuMemFree and hipFree wait for all of the device's work, even work on other memory.
+    const ScopedCount unreserving(unreserving_threads_);
     const Unlocked waiting(state_.lock);
     state_.backend.unreserve(region);
   }
@@ -344,13 +350,30 @@ void StreamAllocator::release_idle() noexcept {
   }
 }
 
+void StreamAllocator::release_down_to(size_t bytes) noexcept {
+  const ScopedCount starving(starving_threads_);
+  // A wait that fails releases nothing, so the rounds are counted.
+  for (size_t rounds = live_.size() + 2; rounds > 0; --rounds) {
+    release_idle();
+    if (state_.heap.pages().reserved_bytes() <= bytes || withheld_.empty()) return;
+  }
+}
+
+/// Sleeps, without the lock, until a count of threads is zero.
+void StreamAllocator::sleep_while(const int& threads) noexcept {
+  while (threads != 0) {
+    const Unlocked sleeping(state_.lock);
+    usleep(50);
+  }
+}
+
 void StreamAllocator::set_idle_delay(double seconds) {
   if (std::isfinite(seconds))
     reject("this arena gives idle memory back only when it is trimmed or runs out");
 }
 
 void StreamAllocator::after_fork(bool in_child) noexcept {
-  if (in_child) draining_threads_ = 0;
+  if (in_child) draining_threads_ = starving_threads_ = unreserving_threads_ = 0;
 }
 
 }  // namespace allocator::core

@@ -32,6 +32,7 @@ class StreamAllocator final : public BlockAllocator {
 
   /// Releases nothing if the wait for the device fails.
   void release_idle() noexcept override;
+  void release_down_to(size_t bytes) noexcept override;
   void set_idle_delay(double seconds) override;
   void after_fork(bool in_child) noexcept override;
 
@@ -70,6 +71,7 @@ class StreamAllocator final : public BlockAllocator {
   bool collect();
   void drain_device();
   void release_drained() noexcept;
+  void sleep_while(const int& threads) noexcept;
   bool is_drained() const noexcept;
 
   ArenaState& state_;
@@ -79,11 +81,18 @@ class StreamAllocator final : public BlockAllocator {
   std::list<BlockPool> pools_;
   size_t next_reassigned_ = 0;
   size_t live_bytes_ = 0, peak_bytes_ = 0;
-  /// What the arena has been shown to need, where that is more than twice its peak.
-  size_t justified_bytes_ = 0;
+  uint64_t frees_ = 0;
+  /// The arena may hold this much without looking for memory to release, since it has looked
+  /// before.
+  size_t accepted_bytes_ = 0;
   /// The threads that are waiting for the device, or releasing regions, without the lock. While
   /// there are any, only blocks whose work has passed go back to the pools.
   int draining_threads_ = 0;
+  /// The threads that one wait has not satisfied. New requests sleep until these are done.
+  int starving_threads_ = 0;
+  /// The threads whose regions are out of the heap, but not yet back with the driver. The arena
+  /// does not grow meanwhile, or it could pass its limit.
+  int unreserving_threads_ = 0;
   /// Blocks move between these as nodes, so that a free never allocates.
   std::list<Block> live_, withheld_;
   std::unordered_map<uintptr_t, std::list<Block>::iterator> index_;
