@@ -15,24 +15,19 @@ inline double read_clock(clockid_t clock = CLOCK_MONOTONIC) noexcept {
 /// Keeps optional work to a share of the time that passes, after a first burst. Not thread-safe.
 class TimeBudget {
  public:
-  TimeBudget(double share, double burst_seconds)
-      : share_(share), burst_(burst_seconds), credit_(burst_seconds) {}
+  /// The coarse clock is several times cheaper to read, but refills the budget only every few
+  /// milliseconds.
+  TimeBudget(double share, double burst_seconds, clockid_t clock = CLOCK_MONOTONIC_COARSE)
+      : clock_(clock), share_(share), burst_(burst_seconds), credit_(burst_seconds) {}
 
   bool has_credit() noexcept {
-    const double now = read_clock();
+    const double now = read_clock(clock_);
     credit_ = std::min(burst_, credit_ + share_ * (now - updated_));
     updated_ = now;
     return credit_ > 0;
   }
 
-  /// Charges for work that is too short to be worth timing, if there is credit.
-  bool try_charge(double seconds) noexcept {
-    if (!has_credit()) return false;
-    credit_ -= seconds;
-    return true;
-  }
   void charge(double seconds) noexcept { credit_ = std::max(-burst_, credit_ - seconds); }
-  void refund(double seconds) noexcept { credit_ += seconds; }
 
   /// Charges processor time, so that being descheduled costs nothing. A `weight` above one stands
   /// for what the work will cost the program later.
@@ -44,6 +39,7 @@ class TimeBudget {
   }
 
  private:
+  clockid_t clock_;
   double share_;
   double burst_;
   double credit_;

@@ -11,17 +11,33 @@ namespace {
 
 constexpr uint32_t kMostReplaced = 3;
 
+/// Gives the `index`th of a series of pages. Steps of the golden ratio spread evenly, and cannot
+/// fall in with the rows of an array.
+Interval sample_page(Interval pages, uint32_t index) {
+  const size_t size = host::page_size();
+  const uintptr_t page = pages.begin + (pages.size() / size * (index * 0x9e3779b9u) >> 32) * size;
+  return {page, page + size};
+}
+
+/// A few calls thus tell that a large block is untouched, where a full count would take many.
+bool is_sample_absent(Interval pages) {
+  bool is_absent = true;
+  for (uint32_t i = 1; i <= 6 && is_absent; ++i)
+    host::for_each_page(sample_page(pages, i),
+                        [&](Interval, bool is_resident) { return is_absent = !is_resident; });
+  return is_absent;
+}
+
 /// Estimates how many of the pages hold only zeros.
 size_t count_zero_pages(Interval pages, size_t page_size) {
   constexpr size_t kSamples = 16;
   const size_t count = pages.size() / page_size;
   size_t zero = 0;
-  // Steps of the golden ratio spread evenly, and cannot fall in with the rows of an array.
-  for (uint32_t i = 0, place = 0; i < kSamples; ++i) {
-    const uintptr_t page = pages.begin + (count * (place += 0x9e3779b9) >> 32) * page_size;
-    asan::unpoison({page, page + page_size});
-    zero += host::holds_only_zeros({page, page + page_size});
-    asan::poison({page, page + page_size});
+  for (uint32_t i = 1; i <= kSamples; ++i) {
+    const Interval page = sample_page(pages, i);
+    asan::unpoison(page);
+    zero += host::holds_only_zeros(page);
+    asan::poison(page);
   }
   return zero * count / kSamples;
 }
@@ -33,6 +49,7 @@ Density measure_density(Interval block, bool zeroed) noexcept {
   const Interval pages = block.inward(page_size);
   const size_t count = pages.size() / page_size;
   if (count == 0) return Density::dense;
+  if (pages.size() >= kAlwaysFresh && is_sample_absent(pages)) return Density::sparse;
   size_t unwritten = 0;
   host::for_each_page(
       pages, [&](Interval, bool is_resident) { return (unwritten += !is_resident) <= count / 2; });
@@ -55,10 +72,13 @@ DensityTracker::Kind& DensityTracker::kind_of(const Request& request) {
     return site << 16 | static_cast<uint64_t>(request.client) << 8 | sizes << 1 | request.zeroed;
   };
   uint64_t key = key_for(call_site != nullptr ? call_site() : 0);
+  Recent& recent = recent_[key * 0x9e3779b97f4a7c15 >> 58];
+  if (recent.kind != nullptr && recent.key == key) return *recent.kind;
   if (kinds_.size() >= kMostKinds && kinds_.count(key) == 0) key = key_for(0);
   Kind& kind = kinds_[key];
   kind.is_zeroed = request.zeroed;
   kind.is_large = is_large;
+  recent = {key, &kind};
   return kind;
 }
 

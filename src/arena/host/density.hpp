@@ -86,6 +86,11 @@ class DensityTracker {
  private:
   static inline std::atomic<CallSite> call_site_{nullptr};
   std::unordered_map<uint64_t, Kind> kinds_;
+  /// This cache saves most requests the division that the map needs.
+  struct Recent {
+    uint64_t key;
+    Kind* kind;
+  } recent_[64] = {};
 };
 
 }  // namespace allocator::core

@@ -25,7 +25,6 @@ constexpr size_t kMostIdleProbeBytes = 8 * MiB;
 constexpr size_t kMostBorrowedByNewKinds = 8 * MiB;
 
 constexpr size_t kSmallPage = 4 * KiB;
-constexpr double kInspectionSeconds = 4e-6;
 
 bool is_new_kinds_loan(const Span& span) {
   return span.trust == Trust::borrowed && span.is_first_of_kind;
@@ -174,14 +173,15 @@ size_t LargeBlocks::pool_for(const Span& span, Trust trust) const noexcept {
 
 Density LargeBlocks::measure(const Span& span) noexcept {
   TimeBudget& budget = budget_for(span);
-  if (!budget.try_charge(kInspectionSeconds)) return Density::unknown;
+  if (!budget.has_credit()) return Density::unknown;
+  const double start = read_clock(CLOCK_THREAD_CPUTIME_ID);
   const uintptr_t begin = span.range->address;
   Density density = measure_density({begin, begin + span.uncached_size}, span.has_read_zeros);
   // Clearing a block that is half written costs less than faulting that half in again.
   if (density == Density::partial && span.range->region->pool == zeroed_probe_pool_)
     density = Density::dense;
   // Each byte of credit is earned only once, so a dense probe need not be rationed.
-  if (density == Density::dense) budget.refund(2 * kInspectionSeconds);
+  if (density != Density::dense) budget.charge(read_clock(CLOCK_THREAD_CPUTIME_ID) - start);
   return density;
 }
 
@@ -199,8 +199,9 @@ void LargeBlocks::count_give_back(const Span& span, Interval block, Density dens
 
 void LargeBlocks::reset_pages(const Span& span, Region& region, Interval addresses) noexcept {
   if (addresses.size() < kSmallestReset) return;
-  if (span.is_first_of_kind || budget_for(span).try_charge(kInspectionSeconds))
-    heap_.pages().reset(region, addresses);
+  const auto reset = [&] { heap_.pages().reset(region, addresses); };
+  if (span.is_first_of_kind) return reset();
+  if (budget_for(span).has_credit()) budget_for(span).spend(reset);
 }
 
 void LargeBlocks::withdraw_advice(Region& region, Interval addresses) noexcept {

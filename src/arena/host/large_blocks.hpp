@@ -61,8 +61,8 @@ class LargeBlocks {
   // Measuring a block and resetting its pages each take a few microseconds. These budgets run out
   // only if blocks come and go far faster than they could be written, or, for trusted blocks under
   // kAlwaysFresh, in a loop in which glibc would not reset them either.
-  TimeBudget always_fresh_budget_{0.05, 0.01};
-  TimeBudget probe_budget_{0.005, 0.02};
+  TimeBudget always_fresh_budget_{0.05, 0.02, CLOCK_MONOTONIC};
+  TimeBudget probe_budget_{0.01, 0.05};
   TimeBudget trusted_budget_{0.001, 0.01};
 };
 
