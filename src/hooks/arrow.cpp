@@ -21,9 +21,8 @@ const Client kArrow = client_named("arrow");
 constexpr size_t kPoolAlignment = 64;
 
 int allocate_for_arrow(void** block, size_t alignment, size_t size) {
-  // The mimalloc that Arrow would use asks for huge pages.
-  const Request request{size,  alignment,        kArrow, ALLOCATOR_STREAM_DEFAULT,
-                        false, HugePages::always};
+  const Request request{size,  alignment,          kArrow, ALLOCATOR_STREAM_DEFAULT,
+                        false, HugePages::recycled};
   const preload::Answer answer = size >= preload::kSmallestServed && alignment >= kPoolAlignment
                                      ? serve_malloc(request)
                                      : preload::Answer{};

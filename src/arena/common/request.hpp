@@ -10,9 +10,10 @@ namespace allocator::core {
 
 /// What the caller's own allocator would do about huge pages for a large block of pageable memory.
 enum class HugePages : uint8_t {
-  earned,  ///< It does not ask. We give them to kinds of request that fill their blocks.
-  always,  ///< It asks for them, as NumPy does.
-  never,   ///< Its user has turned them off.
+  earned,    ///< It does not ask. We give them to kinds of request that fill their blocks.
+  always,    ///< It asks for them, as NumPy does.
+  recycled,  ///< It asks for them, and recycles them however little is written, as Arrow does.
+  never,     ///< Its user has turned them off.
 };
 
 /// What a caller asks of an arena.

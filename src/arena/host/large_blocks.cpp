@@ -52,6 +52,8 @@ Result<Interval> LargeBlocks::take(Span& span, const Request& request, unsigned 
   size_t size = span.size_class == kUncached ? std::max(request.size, AddressMap::kCell)
                                              : class_size(size_class);
   span.trust = span.kind != nullptr ? trust_for(span, size) : Trust::probe;
+  if (span.is_probe() && request.huge_pages == HugePages::recycled && size < kAlwaysFresh)
+    span.trust = Trust::credit;
   const Zone zone = heap_.zone_for(size, effort);
 
   // Only whole pages can be measured, released and reset.
@@ -72,7 +74,7 @@ Result<Interval> LargeBlocks::take(Span& span, const Request& request, unsigned 
   count_take(span);
   // A probe gets huge pages wherever it would have had them without us.
   if (span.is_probe() && size >= kSmallestAdvised && !span.wants_small_pages &&
-      (request.huge_pages == HugePages::always || are_huge_pages_default_)) {
+      (request.huge_pages != HugePages::earned || are_huge_pages_default_)) {
     advise_huge_pages(span);
   }
   return placed->zeros;
