@@ -102,6 +102,10 @@ class Pages {
   bool is_consistent() const noexcept;
 
  private:
+  /// This much may be idle at the peak, so that a steady loop does not release and fault fine pages
+  /// for nothing. Huge pages need none: moving one costs a tenth of writing it.
+  static constexpr size_t kSlack = 1 * MiB;
+
   /// Bytes in pages of one size.
   struct Totals {
     size_t backed = 0;

@@ -28,6 +28,11 @@ struct PageBits {
 
 using PageFlag = uint64_t PageBits::*;
 
+inline constexpr auto is_idle = [](const PageBits& bits) { return bits.idle(); };
+inline constexpr auto is_stale = [](const PageBits& bits) { return bits.stale; };
+inline constexpr auto is_used = [](const PageBits& bits) { return bits.used; };
+inline constexpr auto is_unbacked = [](const PageBits& bits) { return ~bits.backed; };
+
 /// One reservation of addresses, and the state of its pages. A `select` is a function from PageBits
 /// to the bits of the pages that it wants.
 class Region {
@@ -115,12 +120,14 @@ class Region {
 
   /// The highest run of idle pages that ends by `end`, cut to `longest`; empty if there is none.
   Interval last_idle_run(size_t end, size_t longest) const {
-    const auto is_idle = [&](size_t page) { return (bits_[page / 64].idle() >> (page % 64)) & 1; };
-    while (end > 0 && !is_idle(end - 1)) {
+    const auto is_page_idle = [&](size_t page) {
+      return (bits_[page / 64].idle() >> (page % 64)) & 1;
+    };
+    while (end > 0 && !is_page_idle(end - 1)) {
       end = bits_[(end - 1) / 64].idle() == 0 ? align_down(end - 1, 64) : end - 1;
     }
     size_t begin = end;
-    while (begin > 0 && end - begin < longest && is_idle(begin - 1)) --begin;
+    while (begin > 0 && end - begin < longest && is_page_idle(begin - 1)) --begin;
     return {begin, end};
   }
 
