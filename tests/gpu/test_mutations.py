@@ -53,7 +53,7 @@ def status_of_stream_tests(tree):
         ROOT / f"tests/gpu/test_{name}.py" for name in ("streams", "copy", "gpu_hooks", "waits")
     )
     patience = "--timeout=20", "--timeout-method=thread"  # a mutant may spin in native code
-    command = sys.executable, "-m", "pytest", "-x", "-k", "lazy", *patience, *files
+    command = sys.executable, "-m", "pytest", "-x", "-k", "lazy or waits", *patience, *files
     return run(*command, cwd=tree, env={"PYTHONPATH": str(tree)}, status=None).returncode
 
 
