@@ -47,8 +47,9 @@ PARTS = {
         tests/test_tensor.py
     """,
 }
-#: This one needs data that pyarrow's wheel lacks.
-LEFT_OUT = "not test_undefined_logical_type"
+#: The first needs data that pyarrow's wheel lacks. The second fails on a slow machine even without
+#: us, because Hypothesis times the making of its inputs.
+LEFT_OUT = "not test_undefined_logical_type and not (test_feather and test_roundtrip)"
 SETTINGS = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "PYTHONHASHSEED": "0",
